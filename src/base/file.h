@@ -1,0 +1,59 @@
+/* Every file call of the journal and the directory sink. It is the seam where tests inject faults,
+ * so nothing there calls the system directly. The calls block: keep them off the loop. */
+#pragma once
+
+#include <limits.h>
+#include <sys/stat.h>
+
+#include "base/bytes.h"
+#include "base/error.h"
+
+/* The path is kept for error messages. */
+struct file {
+    int fd;
+    char *path;
+};
+
+#define FILE_CLOSED ((struct file){.fd = -1})
+
+bool path_join(char out[PATH_MAX], const char *directory, const char *name, struct error *error);
+
+/* `flags` as for open(2). New files get mode 0666 less the umask. On failure `file` is closed. */
+bool file_open(struct file *file, const char *directory, const char *name, int flags,
+               struct error *error);
+/* Reads all of `size`, or fails: with ERROR_DAMAGED if the file ends first. */
+bool file_read(const struct file *file, void *data, size_t size, uint64_t offset,
+               struct error *error);
+bool file_write(const struct file *file, const void *data, size_t size, uint64_t offset,
+                struct error *error);
+bool file_size(const struct file *file, uint64_t *size, struct error *error);
+bool file_truncate(const struct file *file, uint64_t size, struct error *error);
+bool file_sync(const struct file *file, struct error *error);
+/* The file is closed whatever the result. */
+bool file_close(struct file *file, struct error *error);
+/* Closes a file whose result no longer matters, or that is already closed. */
+void file_abandon(struct file *file);
+
+/* Hints, which cannot fail. A size of 0 means to the end. */
+void file_start_writeback(const struct file *file, uint64_t offset, uint64_t size);
+void file_drop_cache(const struct file *file, uint64_t offset, uint64_t size);
+
+/* Replaces `content`. ERROR_DAMAGED if the file is larger than `max_bytes`. */
+bool file_load(const char *directory, const char *name, uint64_t max_bytes, struct bytes *content,
+               struct error *error);
+/* Creates or replaces a file and syncs it, but not its directory. */
+bool file_store(const char *directory, const char *name, const void *data, size_t size,
+                struct error *error);
+bool file_exists(const char *directory, const char *name, bool *exists, struct error *error);
+/* A missing file counts as removed. */
+bool file_remove(const char *directory, const char *name, struct error *error);
+bool file_rename(const char *from_directory, const char *from, const char *to_directory,
+                 const char *to, struct error *error);
+
+/* Makes it and its missing parents, durably. */
+bool directory_make(const char *path, struct error *error);
+bool directory_sync(const char *path, struct error *error);
+/* Calls `visit` for every name but "." and "..", until it fails. */
+bool directory_list(const char *path,
+                    bool (*visit)(const char *name, void *context, struct error *error),
+                    void *context, struct error *error);

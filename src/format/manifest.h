@@ -1,0 +1,60 @@
+/* What readers need and a frame lacks, as versioned JSON. It travels in a Kafka record header, or
+ * in a file under .steprelay/. docs/formats.md lists the fields. No I/O, any thread. */
+#pragma once
+
+#include "format/format.h"
+#include "update/run.h"
+
+enum {
+    MANIFEST_VERSION = 1,
+    ORIGIN_HOST_BYTES = 65
+};
+
+#define MANIFEST_MAX_BYTES (32 * MIB)
+
+/* The relay that wrote something. */
+struct origin {
+    char host[ORIGIN_HOST_BYTES];
+    uint64_t journal; /* drawn at random when the stream's journal was made */
+};
+
+/* The share of an update that a frame holds: rows of a sparse update, counted through all its
+ * entries, or tensors of a dense one. A whole update has first 0 and end equal to total. */
+struct part_range {
+    uint64_t first;
+    uint64_t end;
+    uint64_t total;
+};
+
+/* With sequence 0 it announces a run, and only run, previous and origin count. */
+struct manifest {
+    struct run run;
+    uint64_t sequence;
+    struct position previous; /* the update before it in this sink */
+    struct gap gap;           /* updates between the two that this sink never got */
+    struct origin origin;
+    struct placement placement;
+    uint64_t pushed_at; /* wall clock */
+    struct frame_name name;
+    struct part_range part;
+    uint64_t frame_bytes;
+    uint64_t frame_checksum;
+};
+
+static inline struct position manifest_position(const struct manifest *manifest)
+{
+    return (struct position){manifest->run.number, manifest->sequence};
+}
+
+/* `content` gives the shapes and types of the frame's entries; NULL for a run. The caller frees
+ * the text. */
+char *manifest_encode(const struct manifest *manifest, const struct update *content);
+/* The text is at most manifest_base_bound, plus manifest_entry_bound for each entry. */
+uint64_t manifest_base_bound(const struct manifest *manifest);
+uint64_t manifest_entry_bound(const struct entry *entry);
+
+/* Takes untrusted text: ERROR_DAMAGED if it is malformed, ERROR_FORMAT if its version is newer.
+ * `content` may be NULL. Else, on success, it has passed update_check, has no arrays attached, and
+ * is the caller's to update_free. */
+bool manifest_decode(const char *text, size_t size, struct manifest *manifest,
+                     struct update *content, struct error *error);

@@ -1,0 +1,259 @@
+#include "protocol/protocol.h"
+
+#include <inttypes.h>
+
+#include "format/format.h"
+
+static size_t begin(enum message_type type, struct bytes *out)
+{
+    size_t start = out->size;
+    bytes_put_u32(out, 0);
+    bytes_put_u16(out, (uint16_t)type);
+    bytes_put_u16(out, PROTOCOL_VERSION);
+    return start;
+}
+
+static void end(size_t start, struct bytes *out)
+{
+    if (!out->failed)
+        store_le(out->data + start, out->size - start - MESSAGE_HEADER_BYTES, 4);
+}
+
+/* Bytes left over are allowed: that is where later versions add fields. */
+static bool well_formed(const struct scanner *body, const char *message, struct error *error)
+{
+    return !body->failed ||
+           failure(error, ERROR_PROTOCOL,
+                   "the %s message is cut short, or has text that is too long or not UTF-8; see "
+                   "the protocol's manual",
+                   message);
+}
+
+bool message_header_decode(const uint8_t *data, uint64_t max_body_bytes,
+                           struct message_header *header, struct error *error)
+{
+    struct scanner in = scanner_over(data, MESSAGE_HEADER_BYTES);
+    header->body_bytes = scan_u32(&in);
+    header->type = scan_u16(&in);
+    uint16_t version = scan_u16(&in);
+    if (version != PROTOCOL_VERSION)
+        return failure(error, ERROR_PROTOCOL,
+                       "a message has protocol version %u, and this side speaks version %d; check "
+                       "that both sides are steprelay, and upgrade the older",
+                       version, PROTOCOL_VERSION);
+    if (header->body_bytes > max_body_bytes)
+        return failure(error, ERROR_LIMIT,
+                       "a message has %" PRIu32 " bytes, and the limit here is %" PRIu64
+                       "; send fewer entries or shorter names",
+                       header->body_bytes, max_body_bytes);
+    return true;
+}
+
+void message_encode(enum message_type type, const void *body, size_t size, struct bytes *out)
+{
+    size_t start = begin(type, out);
+    bytes_put(out, body, size);
+    end(start, out);
+}
+
+void number_encode(enum message_type type, uint64_t number, struct bytes *out)
+{
+    size_t start = begin(type, out);
+    bytes_put_u64(out, number);
+    end(start, out);
+}
+
+bool number_decode(struct scanner body, uint64_t *number, struct error *error)
+{
+    *number = scan_u64(&body);
+    return well_formed(&body, "DURABLE or DELIVERED", error);
+}
+
+void hello_encode(const struct hello *hello, struct bytes *out)
+{
+    size_t start = begin(MESSAGE_HELLO, out);
+    bytes_put_u32(out, hello->role);
+    bytes_put_u64(out, hello->client);
+    bytes_put_u64(out, hello->run.number);
+    bytes_put_i64(out, hello->run.start_step);
+    bytes_put_u64(out, hello->run.start_run);
+    bytes_put_u32(out, hello->placement.rank);
+    bytes_put_u32(out, hello->placement.world_size);
+    bytes_put_u32(out, hello->placement.host);
+    bytes_put_u32(out, hello->placement.hosts);
+    bytes_put_text(out, hello->stream);
+    end(start, out);
+}
+
+bool hello_check(const struct hello *hello, struct error *error)
+{
+    const struct run *run = &hello->run;
+    const struct placement *placement = &hello->placement;
+    if (hello->role != ROLE_WRITER && hello->role != ROLE_RETURNING_WRITER)
+        return failure(error, ERROR_PROTOCOL, "role %u is unknown; a writer's is 1",
+                       (unsigned)hello->role);
+    if (run->start_step < NO_STEP)
+        return failure(error, ERROR_INVALID,
+                       "start_step %" PRId64 " is negative; give the restored checkpoint's step",
+                       run->start_step);
+    if (run->number >= RUN_MAX || run->start_run >= RUN_MAX)
+        return failure(error, ERROR_INVALID,
+                       "run %" PRIu64 " is too large; run numbers are the clock in milliseconds",
+                       max_u64(run->number, run->start_run));
+    if (run->start_run != 0 && run->start_step == NO_STEP)
+        return failure(error, ERROR_INVALID,
+                       "start_run %" PRIu64 " names no checkpoint alone; give start_step too",
+                       run->start_run);
+    if (placement->rank != 0 || placement->world_size != 1 || placement->host != 0 ||
+        placement->hosts != 1)
+        return failure(error, ERROR_INVALID,
+                       "rank %" PRIu32 " of %" PRIu32 " on host %" PRIu32 " of %" PRIu32
+                       ": a stream has one writer; push whole updates as rank 0 of 1 on host 0 "
+                       "of 1",
+                       placement->rank, placement->world_size, placement->host, placement->hosts);
+    return name_check("stream", hello->stream, error);
+}
+
+bool hello_decode(struct scanner body, struct hello *hello, struct error *error)
+{
+    hello->role = (enum hello_role)scan_u32(&body);
+    hello->client = scan_u64(&body);
+    hello->run.number = scan_u64(&body);
+    hello->run.start_step = scan_i64(&body);
+    hello->run.start_run = scan_u64(&body);
+    hello->placement.rank = scan_u32(&body);
+    hello->placement.world_size = scan_u32(&body);
+    hello->placement.host = scan_u32(&body);
+    hello->placement.hosts = scan_u32(&body);
+    scan_text(&body, hello->stream, sizeof hello->stream);
+    return well_formed(&body, "HELLO", error) && hello_check(hello, error);
+}
+
+void welcome_encode(const struct welcome *welcome, const struct rules *rules, struct bytes *out)
+{
+    size_t start = begin(MESSAGE_WELCOME, out);
+    bytes_put_u64(out, welcome->run);
+    bytes_put_u64(out, welcome->durable);
+    bytes_put_u64(out, welcome->max_update_bytes);
+    bytes_put_u32(out, welcome->formats);
+    rules_encode(rules, out);
+    end(start, out);
+}
+
+bool welcome_decode(struct scanner body, struct welcome *welcome, struct rules *rules,
+                    struct error *error)
+{
+    welcome->run = scan_u64(&body);
+    welcome->durable = scan_u64(&body);
+    welcome->max_update_bytes = scan_u64(&body);
+    welcome->formats = scan_u32(&body);
+    return well_formed(&body, "WELCOME", error) && rules_decode(&body, rules, error);
+}
+
+bool welcome_admits(const struct welcome *welcome, const struct update *update, struct error *error)
+{
+    uint64_t size = update_payload_bytes(update);
+    if (size > welcome->max_update_bytes)
+        return failure(error, ERROR_LIMIT,
+                       "%s step %" PRId64 " has %" PRIu64 " bytes, and the stream's limit is "
+                       "%" PRIu64 "; push less in one step, or raise the lower of "
+                       "limits.max_update_bytes and journal.max_bytes in the daemon's config",
+                       kind_name(update->kind), update->step, size, welcome->max_update_bytes);
+    return formats_check(welcome->formats, update, error);
+}
+
+void push_encode(uint64_t number, uint64_t offset, const struct update *update, struct bytes *out)
+{
+    size_t start = begin(MESSAGE_PUSH, out);
+    bytes_put_u64(out, number);
+    bytes_put_u64(out, offset);
+    descriptor_encode(update, out);
+    end(start, out);
+}
+
+bool push_decode(struct scanner body, struct push *push, struct error *error)
+{
+    push->number = scan_u64(&body);
+    push->offset = scan_u64(&body);
+    push->descriptor = body.at;
+    push->descriptor_bytes = body.left;
+    return well_formed(&body, "PUSH", error);
+}
+
+void flush_encode(const struct flush *flush, struct bytes *out)
+{
+    size_t start = begin(MESSAGE_FLUSH, out);
+    bytes_put_u64(out, flush->token);
+    bytes_put_u32(out, flush->sink_count);
+    for (uint32_t i = 0; i < flush->sink_count; i++)
+        bytes_put_text(out, flush->sinks[i]);
+    end(start, out);
+}
+
+bool flush_decode(struct scanner body, struct flush *flush, struct error *error)
+{
+    flush->token = scan_u64(&body);
+    flush->sink_count = scan_u32(&body);
+    if (flush->sink_count > STREAM_MAX_SINKS)
+        return failure(error, ERROR_LIMIT,
+                       "the flush names %" PRIu32 " sinks, and a stream has at most %d",
+                       flush->sink_count, STREAM_MAX_SINKS);
+    for (uint32_t i = 0; i < flush->sink_count; i++)
+        scan_text(&body, flush->sinks[i], sizeof flush->sinks[i]);
+    return well_formed(&body, "FLUSH", error);
+}
+
+void waiting_encode(enum wait_subject subject, const char *cause, struct bytes *out)
+{
+    size_t start = begin(MESSAGE_WAITING, out);
+    bytes_put_u32(out, subject);
+    bytes_put_text(out, cause);
+    end(start, out);
+}
+
+bool waiting_decode(struct scanner body, struct waiting *waiting, struct error *error)
+{
+    waiting->subject = (enum wait_subject)scan_u32(&body);
+    scan_text(&body, waiting->cause, sizeof waiting->cause);
+    return well_formed(&body, "WAITING", error);
+}
+
+void refusal_encode(uint64_t number, const struct error *reason, struct bytes *out)
+{
+    size_t start = begin(MESSAGE_REFUSED, out);
+    bytes_put_u64(out, number);
+    bytes_put_u32(out, reason->kind);
+    bytes_put_text(out, reason->text);
+    end(start, out);
+}
+
+bool refusal_decode(struct scanner body, struct refusal *refusal, struct error *error)
+{
+    refusal->number = scan_u64(&body);
+    refusal->reason.kind = (enum error_kind)scan_u32(&body);
+    refusal->reason.os_code = 0;
+    scan_text(&body, refusal->reason.text, sizeof refusal->reason.text);
+    return well_formed(&body, "REFUSED", error);
+}
+
+void steer_encode(const struct steer *steer, struct bytes *out)
+{
+    size_t start = begin(MESSAGE_STEER, out);
+    bytes_put_u32(out, steer->action);
+    bytes_put_text(out, steer->stream);
+    bytes_put_text(out, steer->sink);
+    end(start, out);
+}
+
+bool steer_decode(struct scanner body, struct steer *steer, struct error *error)
+{
+    steer->action = (enum steer_action)scan_u32(&body);
+    scan_text(&body, steer->stream, sizeof steer->stream);
+    scan_text(&body, steer->sink, sizeof steer->sink);
+    if (!well_formed(&body, "STEER", error))
+        return false;
+    if (steer->action < STEER_PAUSE || steer->action >= STEER_ACTION_END)
+        return failure(error, ERROR_PROTOCOL, "action %u is unknown; upgrade the daemon",
+                       (unsigned)steer->action);
+    return true;
+}

@@ -1,0 +1,88 @@
+#include "update/descriptor.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum {
+    SMALLEST_ENTRY_BYTES = 29
+};
+
+void descriptor_encode(const struct update *update, struct bytes *out)
+{
+    bytes_put_u32(out, update->kind);
+    bytes_put_u32(out, update->entry_count);
+    bytes_put_i64(out, update->step);
+    for (uint32_t i = 0; i < update->entry_count; i++) {
+        const struct entry *entry = &update->entries[i];
+        bytes_put_i64(out, entry->id);
+        bytes_put_u64(out, entry->deleted_count);
+        bytes_put_u32(out, entry->first_column);
+        bytes_put_u32(out, entry->full_width);
+        bytes_put_u8(out, (uint8_t)entry->key_type);
+        bytes_put_u8(out, (uint8_t)entry->value_type);
+        bytes_put_u8(out, (uint8_t)entry->dimensions);
+        for (uint32_t axis = 0; axis < entry->dimensions; axis++)
+            bytes_put_u64(out, entry->shape[axis]);
+        bytes_put_text(out, entry->name);
+    }
+}
+
+static void scan_entry(struct scanner *in, struct entry *entry, char *name, size_t name_room)
+{
+    *entry = (struct entry){.name = name};
+    entry->id = scan_i64(in);
+    entry->deleted_count = scan_u64(in);
+    entry->first_column = scan_u32(in);
+    entry->full_width = scan_u32(in);
+    entry->key_type = (enum element_type)scan_u8(in);
+    entry->value_type = (enum element_type)scan_u8(in);
+    entry->dimensions = scan_u8(in);
+    for (uint32_t axis = 0; axis < entry->dimensions; axis++) {
+        uint64_t length = scan_u64(in);
+        if (axis < ENTRY_MAX_DIMENSIONS) /* update_check refuses more */
+            entry->shape[axis] = length;
+    }
+    scan_text(in, name, name_room);
+}
+
+bool descriptor_decode(const uint8_t *data, size_t size, struct update *update, struct error *error)
+{
+    struct scanner in = scanner_over(data, size);
+    struct update read = {0};
+    read.kind = (enum update_kind)scan_u32(&in);
+    read.entry_count = scan_u32(&in);
+    read.step = scan_i64(&in);
+    *update = (struct update){0};
+    if (read.entry_count > UPDATE_MAX_ENTRIES) {
+        (void)update_check(&read, error); /* for its message: it stops before the entries */
+        return false;
+    }
+    if (in.failed || read.entry_count > in.left / SMALLEST_ENTRY_BYTES)
+        return failure(error, ERROR_PROTOCOL,
+                       "a descriptor of %zu bytes is too short for its %" PRIu32 " entries", size,
+                       read.entry_count);
+
+    /* The names follow the entries in one block, and take less room than they did encoded. */
+    read.entries = malloc(read.entry_count * sizeof *read.entries + size);
+    if (!read.entries)
+        return failure_no_memory(error);
+    char *name = (char *)(read.entries + read.entry_count);
+    const char *names_end = name + size;
+    for (uint32_t i = 0; i < read.entry_count; i++) {
+        scan_entry(&in, &read.entries[i], name, (size_t)(names_end - name));
+        name += strlen(name) + 1;
+    }
+    bool whole = !in.failed && in.left == 0;
+    if (!whole)
+        error_set(error, ERROR_PROTOCOL,
+                  "the descriptor's %zu bytes do not match its %" PRIu32
+                  " entries, or a name is not UTF-8",
+                  size, read.entry_count);
+    if (!whole || !update_check(&read, error)) {
+        update_free(&read);
+        return false;
+    }
+    *update = read;
+    return true;
+}

@@ -1,0 +1,61 @@
+/* Where an update stands in the history of a stream. */
+#pragma once
+
+#include <stdbool.h>
+#include <stdint.h>
+
+struct run {
+    uint64_t number;    /* 0: there is none */
+    int64_t start_step; /* NO_STEP if the trainer named none */
+    uint64_t start_run; /* the run of the restored checkpoint, or 0 */
+};
+
+/* Which share of a run a writer holds. */
+struct placement {
+    uint32_t rank;
+    uint32_t world_size;
+    uint32_t host;
+    uint32_t hosts;
+};
+
+#define UNSHARDED ((struct placement){.world_size = 1, .hosts = 1})
+
+/* All zeros is before everything. */
+struct position {
+    uint64_t run;
+    uint64_t sequence;
+};
+
+static inline bool position_before(struct position a, struct position b)
+{
+    return a.run != b.run ? a.run < b.run : a.sequence < b.sequence;
+}
+
+static inline bool position_equal(struct position a, struct position b)
+{
+    return a.run == b.run && a.sequence == b.sequence;
+}
+
+/* Stored in cursors: never renumber. */
+enum gap_reason {
+    GAP_NONE = 0,
+    GAP_SKIPPED = 1,     /* by an operator */
+    GAP_LEFT_BEHIND = 2, /* at the quota */
+    GAP_SUPERSEDED = 3,
+    GAP_ADDED_LATE = 4, /* the journal had let go of them before the sink existed */
+    GAP_REASON_COUNT
+};
+
+/* Updates that a sink never got. */
+struct gap {
+    enum gap_reason reason;
+    uint64_t first_sequence;
+    uint64_t last_sequence;
+};
+
+static inline const char *gap_reason_name(enum gap_reason reason)
+{
+    static const char *const names[GAP_REASON_COUNT] = {"none", "skipped", "left_behind",
+                                                        "superseded", "added_late"};
+    return (unsigned)reason < GAP_REASON_COUNT ? names[reason] : "unknown";
+}

@@ -1,0 +1,242 @@
+#include "update/update.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/bytes.h"
+#include "base/text.h"
+
+static const char *const kind_names[KIND_COUNT] = {"dense", "sparse", "state"};
+
+static const struct {
+    const char *name;
+    uint64_t size;
+} types[TYPE_COUNT] = {
+    [TYPE_NONE] = {"none", 0},
+    [TYPE_INT32] = {"int32", 4},
+    [TYPE_INT64] = {"int64", 8},
+    [TYPE_FLOAT32] = {"float32", 4},
+    [TYPE_FLOAT64] = {"float64", 8},
+    [TYPE_FLOAT16] = {"float16", 2},
+    [TYPE_BFLOAT16] = {"bfloat16", 2},
+    [TYPE_BOOL] = {"bool", 1},
+    [TYPE_INT8] = {"int8", 1},
+    [TYPE_INT16] = {"int16", 2},
+    [TYPE_UINT8] = {"uint8", 1},
+    [TYPE_UINT16] = {"uint16", 2},
+    [TYPE_UINT32] = {"uint32", 4},
+    [TYPE_UINT64] = {"uint64", 8},
+    [TYPE_FLOAT8_E4M3] = {"float8_e4m3", 1},
+    [TYPE_FLOAT8_E5M2] = {"float8_e5m2", 1},
+};
+
+const char *kind_name(enum update_kind kind)
+{
+    return (unsigned)kind < KIND_COUNT ? kind_names[kind] : "unknown";
+}
+
+bool kind_find(const char *name, enum update_kind *kind)
+{
+    for (unsigned i = 0; i < KIND_COUNT; i++) {
+        if (strcmp(name, kind_names[i]) == 0) {
+            *kind = (enum update_kind)i;
+            return true;
+        }
+    }
+    return false;
+}
+
+const char *type_name(enum element_type type)
+{
+    return (unsigned)type < TYPE_COUNT ? types[type].name : "an unknown type";
+}
+
+enum element_type type_find(const char *name)
+{
+    for (unsigned i = 0; i < TYPE_COUNT; i++)
+        if (strcmp(name, types[i].name) == 0)
+            return (enum element_type)i;
+    return TYPE_NONE;
+}
+
+uint64_t type_size(enum element_type type)
+{
+    return (unsigned)type < TYPE_COUNT ? types[type].size : 0;
+}
+
+uint64_t entry_elements(const struct entry *entry)
+{
+    uint64_t elements = 1;
+    for (uint32_t i = 0; i < entry->dimensions; i++)
+        elements *= entry->shape[i];
+    return elements;
+}
+
+uint64_t entry_keys_bytes(const struct entry *entry)
+{
+    return entry->key_type == TYPE_NONE ? 0 : entry->shape[0] * type_size(entry->key_type);
+}
+
+uint64_t entry_values_bytes(const struct entry *entry)
+{
+    return entry_elements(entry) * type_size(entry->value_type);
+}
+
+uint64_t entry_deleted_bytes(const struct entry *entry)
+{
+    return entry->deleted_count * type_size(entry->key_type);
+}
+
+bool entry_is_empty(const struct entry *entry)
+{
+    return entry->key_type != TYPE_NONE && entry->shape[0] == 0 && entry->deleted_count == 0;
+}
+
+static uint64_t padded(uint64_t size)
+{
+    return round_up(size, PAYLOAD_ALIGNMENT);
+}
+
+static uint64_t entry_payload_bytes(const struct entry *entry)
+{
+    return padded(entry_keys_bytes(entry)) + padded(entry_values_bytes(entry)) +
+           padded(entry_deleted_bytes(entry));
+}
+
+static bool size_is_possible(const struct entry *entry)
+{
+    uint64_t elements = 1;
+    for (uint32_t i = 0; i < entry->dimensions; i++)
+        if (__builtin_mul_overflow(elements, max_u64(entry->shape[i], 1), &elements))
+            return false;
+    return elements <= UPDATE_MAX_BYTES && entry->deleted_count <= UPDATE_MAX_BYTES;
+}
+
+static bool check_table(const struct entry *entry, struct error *error)
+{
+    if (entry->key_type != TYPE_INT32 && entry->key_type != TYPE_INT64)
+        return failure(error, ERROR_INVALID, "keys are %s; convert them to int32 or int64",
+                       type_name(entry->key_type));
+    if (entry->dimensions != 2)
+        return failure(error, ERROR_INVALID,
+                       "values have %" PRIu32 " dimensions; reshape them to (rows, width)",
+                       entry->dimensions);
+    uint64_t width = entry->shape[1];
+    if (width > INT32_MAX || (width == 0 && entry->shape[0] > 0))
+        return failure(error, ERROR_INVALID,
+                       "the row width is %" PRIu64 "; give each row 1 to %d values", width,
+                       INT32_MAX);
+    if ((entry->first_column > 0 || entry->full_width > 0) &&
+        entry->first_column + width > entry->full_width)
+        return failure(error, ERROR_INVALID,
+                       "%" PRIu64 " columns from column %" PRIu32
+                       " pass the full width of %" PRIu32 "; correct the columns",
+                       width, entry->first_column, entry->full_width);
+    return true;
+}
+
+static bool check_entry(enum update_kind kind, const struct entry *entry, struct error *error)
+{
+    if (entry->id < 0)
+        return failure(error, ERROR_INVALID, "the id is negative; number entries from 0");
+    if (type_size(entry->value_type) == 0)
+        return failure(error, ERROR_INVALID, "value type %u is unknown; use float32",
+                       (unsigned)entry->value_type);
+    if (entry->dimensions > ENTRY_MAX_DIMENSIONS)
+        return failure(error, ERROR_LIMIT,
+                       "values have %" PRIu32 " dimensions; reshape them to at most %d",
+                       entry->dimensions, ENTRY_MAX_DIMENSIONS);
+    if (!size_is_possible(entry))
+        return failure(error, ERROR_LIMIT, "the shape is beyond any memory; correct it");
+    if (kind == KIND_SPARSE)
+        return check_table(entry, error);
+    if (entry->key_type != TYPE_NONE || entry->deleted_count > 0 || entry->first_column > 0 ||
+        entry->full_width > 0)
+        return failure(error, ERROR_INVALID,
+                       "a tensor has no keys, deletes or columns; push rows as a sparse update");
+    return true;
+}
+
+void entry_add_context(const struct update *update, const struct entry *entry, struct error *error)
+{
+    bool named = entry->name[0] != '\0';
+    error_add_context(error, "%s step %" PRId64 ", %s %" PRId64 "%s%s%s", kind_name(update->kind),
+                      update->step, update->kind == KIND_SPARSE ? "table" : "tensor", entry->id,
+                      named ? " (\"" : "", entry->name, named ? "\")" : "");
+}
+
+bool update_check(const struct update *update, struct error *error)
+{
+    if ((unsigned)update->kind >= KIND_COUNT)
+        return failure(error, ERROR_INVALID, "kind %u is unknown; use 0 (dense) or 1 (sparse)",
+                       (unsigned)update->kind);
+    if (update->step < 0)
+        return failure(error, ERROR_STEP,
+                       "step %" PRId64 " is negative; count steps from 0, or on from start_step",
+                       update->step);
+    if (update->entry_count > UPDATE_MAX_ENTRIES)
+        return failure(error, ERROR_LIMIT,
+                       "the update has %" PRIu32 " entries, and the limit is %d; join the "
+                       "partitions of a table, or spread the entries over several steps",
+                       update->entry_count, UPDATE_MAX_ENTRIES);
+    uint64_t total = 0;
+    for (uint32_t i = 0; i < update->entry_count; i++) {
+        const struct entry *entry = &update->entries[i];
+        if (strlen(entry->name) > ENTRY_MAX_NAME_BYTES || !text_is_utf8(entry->name))
+            return failure(error, ERROR_INVALID,
+                           "the name of entry %" PRIu32 " (id %" PRId64 ") has %zu bytes; give "
+                           "at most %d bytes of UTF-8",
+                           i, entry->id, strlen(entry->name), ENTRY_MAX_NAME_BYTES);
+        if (!check_entry(update->kind, entry, error)) {
+            entry_add_context(update, entry, error);
+            return false;
+        }
+        total += entry_payload_bytes(entry);
+        if (total > UPDATE_MAX_BYTES)
+            return failure(error, ERROR_LIMIT, "the update is beyond any memory; correct shapes");
+    }
+    return true;
+}
+
+uint64_t update_rows(const struct update *update)
+{
+    uint64_t rows = 0;
+    for (uint32_t i = 0; update->kind == KIND_SPARSE && i < update->entry_count; i++)
+        rows += update->entries[i].shape[0];
+    return rows;
+}
+
+bool update_is_empty(const struct update *update)
+{
+    for (uint32_t i = 0; i < update->entry_count; i++)
+        if (!entry_is_empty(&update->entries[i]))
+            return false;
+    return update->kind == KIND_SPARSE;
+}
+
+uint64_t update_payload_bytes(const struct update *update)
+{
+    uint64_t total = 0;
+    for (uint32_t i = 0; i < update->entry_count; i++)
+        total += entry_payload_bytes(&update->entries[i]);
+    return total;
+}
+
+void update_attach(struct update *update, const uint8_t *payload)
+{
+    for (uint32_t i = 0; i < update->entry_count; i++) {
+        struct entry *entry = &update->entries[i];
+        entry->keys = payload;
+        entry->values = entry->keys + padded(entry_keys_bytes(entry));
+        entry->deleted = entry->values + padded(entry_values_bytes(entry));
+        payload += entry_payload_bytes(entry);
+    }
+}
+
+void update_free(struct update *update)
+{
+    free(update->entries);
+    update->entries = NULL;
+    update->entry_count = 0;
+}
