@@ -1,0 +1,184 @@
+/* libsteprelay: pushes model updates to steprelayd. The manual's page on clients has examples.
+ *
+ * A call that can fail returns false or NULL, and fills `error` unless that is NULL. One thread at
+ * a time may use a connection. The library keeps no pointer that it is given, except
+ * `interrupt_context`. It starts no thread, installs no signal handler and raises no SIGPIPE. In a
+ * forked child a connection is let go of: calls on it fail, and closing it only frees memory. */
+#ifndef STEPRELAY_H
+#define STEPRELAY_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define STEPRELAY_API __attribute__((visibility("default")))
+#define STEPRELAY_NO_STEP INT64_C(-1)
+/* As a flush's timeout: the one in the connection's options. */
+#define STEPRELAY_USUAL_TIMEOUT (-1.0)
+
+/* Later releases may add codes. */
+enum steprelay_code {
+    STEPRELAY_REFUSED = 1,     /* the same call would fail again; see also steprelay_dropped */
+    STEPRELAY_TIMEOUT = 2,     /* nothing was taken or lost: the call can be made again */
+    STEPRELAY_SUPERSEDED = 3,  /* a newer run has begun, and this connection is finished */
+    STEPRELAY_INTERRUPTED = 4, /* by the `interrupted` option; otherwise like a timeout */
+    STEPRELAY_FAILED = 5       /* the system failed, or the call came from a forked child */
+};
+
+struct steprelay_error {
+    enum steprelay_code code;
+    char reason[32];    /* a word for programs, such as "step": the protocol's name for it */
+    char message[2048]; /* for people */
+};
+
+/* Later releases add fields at the end, so always start from STEPRELAY_OPTIONS_INIT. */
+struct steprelay_options {
+    size_t size;
+    const char *socket;    /* NULL: $STEPRELAY_SOCKET, else /run/steprelay/relay.sock */
+    double timeout;        /* the seconds that one call may wait; INFINITY is allowed */
+    int64_t start_step;    /* the restored checkpoint's step, which begins a new run */
+    uint64_t start_run;    /* the run that saved that checkpoint, or 0 */
+    uint64_t run;          /* from steprelay_new_run; 0 lets the relay choose */
+    uint64_t buffer_bytes; /* room for updates that are not yet durable; 0: 256 MiB */
+    bool inline_payloads;  /* send payloads over the socket, and share no memory */
+    /* If set, it is asked during a wait: after a signal, and ten times a second. True ends the
+     * call. It must not use the connection. */
+    bool (*interrupted)(void *context);
+    void *interrupt_context;
+};
+
+/* clang-format off */
+#define STEPRELAY_OPTIONS_INIT \
+    {sizeof(struct steprelay_options), NULL, 60.0, STEPRELAY_NO_STEP, 0, 0, 0, false, NULL, NULL}
+/* clang-format on */
+
+/* The protocol's numbers. A stream takes the value types that its sinks' formats can carry. */
+enum steprelay_type {
+    STEPRELAY_INT32 = 1,
+    STEPRELAY_INT64 = 2,
+    STEPRELAY_FLOAT32 = 3,
+    STEPRELAY_FLOAT64 = 4,
+    STEPRELAY_FLOAT16 = 5,
+    STEPRELAY_BFLOAT16 = 6,
+    STEPRELAY_BOOL = 7,
+    STEPRELAY_INT8 = 8,
+    STEPRELAY_INT16 = 9,
+    STEPRELAY_UINT8 = 10,
+    STEPRELAY_UINT16 = 11,
+    STEPRELAY_UINT32 = 12,
+    STEPRELAY_UINT64 = 13,
+    STEPRELAY_FLOAT8_E4M3 = 14,
+    STEPRELAY_FLOAT8_E5M2 = 15
+};
+
+/* In both kinds of entry, a field that is not needed must be zero, as a designated initializer
+ * leaves it. Arrays need no alignment. Strides are in bytes, and may be negative or zero. */
+
+/* One table's changed rows. */
+struct steprelay_rows {
+    int64_t id;
+    const char *name; /* may be NULL */
+    size_t count;     /* of keys, and of rows */
+    size_t width;     /* values in a row */
+    enum steprelay_type key_type;
+    enum steprelay_type value_type;
+    const void *keys;
+    const void *values;
+    const ptrdiff_t *key_strides;   /* one; NULL if the keys are contiguous */
+    const ptrdiff_t *value_strides; /* two; NULL for C order */
+    int64_t key_offset;             /* added to each key as it is copied */
+};
+
+struct steprelay_tensor {
+    int64_t id;
+    const char *name; /* may be NULL */
+    enum steprelay_type type;
+    size_t dimensions; /* 0 to 8 */
+    const size_t *shape;
+    const void *values;
+    const ptrdiff_t *strides; /* one for each dimension; NULL for C order */
+};
+
+enum steprelay_level {
+    STEPRELAY_DURABLE = 1,  /* in the synced journal */
+    STEPRELAY_DELIVERED = 2 /* confirmed by the sinks */
+};
+
+enum steprelay_kind {
+    STEPRELAY_DENSE = 0,
+    STEPRELAY_SPARSE = 1
+};
+
+struct steprelay_step {
+    enum steprelay_kind kind;
+    int64_t step;
+};
+
+struct steprelay;
+
+/* Waits until the timeout for a daemon that is not running. `options` may be NULL. */
+STEPRELAY_API struct steprelay *steprelay_connect(const char *stream,
+                                                  const struct steprelay_options *options,
+                                                  struct steprelay_error *error);
+
+/* Called by the two functions after them. The entry's size lets later releases add fields. */
+STEPRELAY_API bool steprelay_push_sparse_sized(struct steprelay *relay, int64_t step,
+                                               const struct steprelay_rows *tables, size_t count,
+                                               size_t entry_size, struct steprelay_error *error);
+STEPRELAY_API bool steprelay_push_dense_sized(struct steprelay *relay, int64_t step,
+                                              const struct steprelay_tensor *tensors, size_t count,
+                                              size_t entry_size, struct steprelay_error *error);
+
+/* Each copies an update into the queue, so the arrays may be reused at once. On failure this update
+ * was not taken. */
+static inline bool steprelay_push_sparse(struct steprelay *relay, int64_t step,
+                                         const struct steprelay_rows *tables, size_t count,
+                                         struct steprelay_error *error)
+{
+    return steprelay_push_sparse_sized(relay, step, tables, count, sizeof *tables, error);
+}
+
+static inline bool steprelay_push_dense(struct steprelay *relay, int64_t step,
+                                        const struct steprelay_tensor *tensors, size_t count,
+                                        struct steprelay_error *error)
+{
+    return steprelay_push_dense_sized(relay, step, tensors, count, sizeof *tensors, error);
+}
+
+/* Waits until all that was pushed has reached `level`. For STEPRELAY_DELIVERED, `sinks` may name
+ * the sinks to wait for; a count of 0 means all. `timeout` is in seconds. */
+STEPRELAY_API bool steprelay_flush(struct steprelay *relay, enum steprelay_level level,
+                                   const char *const *sinks, size_t sink_count, double timeout,
+                                   struct steprelay_error *error);
+
+/* Waits until all is durable. It frees `relay`, which may be NULL, also on failure. */
+STEPRELAY_API bool steprelay_close(struct steprelay *relay, struct steprelay_error *error);
+/* Frees `relay`, which may be NULL, without waiting. The daemon journals what it was sent. */
+STEPRELAY_API void steprelay_abandon(struct steprelay *relay);
+
+/* The highest step such that all pushed at or below it is durable, or STEPRELAY_NO_STEP. It takes
+ * in the daemon's replies, but never waits. */
+STEPRELAY_API int64_t steprelay_durable_step(struct steprelay *relay);
+/* The number of queued updates that no daemon holds now. They are lost if the process ends. */
+STEPRELAY_API size_t steprelay_unsent(struct steprelay *relay);
+/* The queued updates that the last push or flush reported as dropped by a refusal, in push order.
+ * The list is valid until the next call with `relay`. */
+STEPRELAY_API const struct steprelay_step *steprelay_dropped(const struct steprelay *relay,
+                                                             size_t *count);
+
+/* The number of the run that this connection writes. */
+STEPRELAY_API uint64_t steprelay_run(const struct steprelay *relay);
+/* A number for the `run` option: the clock in milliseconds, and above any that it gave before. */
+STEPRELAY_API uint64_t steprelay_new_run(void);
+/* The library's release, such as "0.1.0". */
+STEPRELAY_API const char *steprelay_version(void);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif
