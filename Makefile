@@ -1,19 +1,43 @@
-# `make help` lists the targets.
+# `make help` lists the targets. This file builds the product; conf/make/ has the rest.
 
 BUILD ?= build
-PYTHON ?= python3
 CFLAGS ?= -O2 -g
+# The system's, if there is one: `make deps` can give that one its headers and venv module.
+PYTHON ?= $(shell command -v /usr/bin/python3 || echo python3)
 
-# Variables that run pkg-config use `=`, so that `make deps all` asks only after deps has run.
-DAEMON_PACKAGES := libuv yaml-0.1 rdkafka json-c libxxhash libmicrohttpd libsystemd
-CLI_PACKAGES := json-c libxxhash
+VERSION := $(shell sed -n 's/.*STEPRELAY_RELEASE "\(.*\)"/\1/p' src/base/version.h)
+SONAME := libsteprelay.so.0
+PACKAGES := libuv yaml-0.1 rdkafka json-c libxxhash libmicrohttpd libsystemd
+
+MAKEFLAGS += --no-builtin-rules --no-print-directory
+.DELETE_ON_ERROR:
+
+# One goal gets every core. Several, as in `make clean all`, must run in turn.
+ifeq ($(MAKELEVEL)$(word 2,$(filter-out deps,$(MAKECMDGOALS))),0)
+MAKEFLAGS += -j$(shell nproc)
+endif
+
+# An order-only prerequisite of whatever needs a Debian package, so that deps finishes first.
+AFTER_DEPS := $(filter deps,$(MAKECMDGOALS))
+
+# $(call step,WORD) opens a recipe line. It prints WORD and the target, or with V=1 the command.
+step = @mkdir -p $(@D); $(if $(V),set -x,printf '  %-5s %s\n' $(1) $@);
+
+LANGUAGE := -std=c11 -D_GNU_SOURCE -Isrc -Iinclude
 WARNINGS := -Wall -Wextra -Wshadow -Wconversion -Wformat=2 -Wstrict-prototypes \
 	-Wmissing-prototypes -Wvla $(if $(WERROR),-Werror)
 SANITIZER := $(if $(SANITIZE),-fsanitize=$(SANITIZE) -fno-sanitize-recover=all -fno-omit-frame-pointer)
-LANGUAGE := -std=c11 -D_GNU_SOURCE -Isrc -Iinclude
-COMPILE = $(CC) $(LANGUAGE) $(WARNINGS) $(SANITIZER) -pthread -fPIC -fvisibility=hidden \
-	$(CPPFLAGS) $(CFLAGS)
-LINK = $(CC) $(SANITIZER) -pthread $(CFLAGS) $(LDFLAGS)
+# Fortified calls need the optimizer, and slip past the sanitizers' checks.
+FORTIFY := $(if $(SANITIZE),,$(if $(filter-out -O0,$(filter -O%,$(CFLAGS))), \
+	-U_FORTIFY_SOURCE -D_FORTIFY_SOURCE=2))
+HARDENING := $(FORTIFY) -fstack-protector-strong -fstack-clash-protection
+
+# These use `=`, so that pkg-config runs only in a recipe, after deps.
+COMPILE = $(CC) $(LANGUAGE) $(WARNINGS) $(SANITIZER) $(HARDENING) -pthread -fPIC \
+	-fvisibility=hidden $(INCLUDES) $(CPPFLAGS) $(CFLAGS)
+LINK = $(CC) $(SANITIZER) -pthread -Wl,--as-needed,-z,relro,-z,now $(CFLAGS) $(LDFLAGS)
+LIBS = $(shell pkg-config --libs $(PACKAGES)) -lm
+PYTHON_INCLUDES = -isystem $(shell $(PYTHON) -c 'import sysconfig; print(sysconfig.get_path("include"))')
 
 objects = $(patsubst %.c,$(BUILD)/obj/%.o,$(wildcard $(1)))
 
@@ -22,39 +46,66 @@ CLIENT_OBJECTS := $(call objects,src/client/*.c src/protocol/*.c \
 	$(addprefix src/base/,bytes.c clock.c error.c text.c) \
 	$(addprefix src/update/,descriptor.c rules.c update.c) \
 	$(addprefix src/format/,easyrec.c format.c))
-CORE_OBJECTS := $(call objects,$(patsubst %,src/%/*.c,base update format protocol client journal \
-	sink config))
+DAEMON_OBJECTS := $(call objects,src/daemon/*.c)
+CLI_OBJECTS := $(call objects,src/cli/*.c)
+BINDING_OBJECTS := $(call objects,src/python/*.c)
+CORE_OBJECTS := $(filter-out $(DAEMON_OBJECTS) $(CLI_OBJECTS) $(BINDING_OBJECTS), \
+	$(call objects,src/*/*.c))
+PYTHON_PACKAGE := $(BUILD)/python/steprelay/_native.so \
+	$(patsubst src/%,$(BUILD)/%,$(wildcard $(addprefix src/python/steprelay/,*.py *.pyi py.typed)))
 
-.PHONY: all clean
-all: $(BUILD)/steprelayd $(BUILD)/steprelay $(BUILD)/libsteprelay.so $(BUILD)/libsteprelay.a
+.PHONY: all python clean help
+all: $(addprefix $(BUILD)/,steprelayd steprelay libsteprelay.so libsteprelay.a) ## Build the daemon, the CLI and the library
 
-$(BUILD)/obj/%.o: %.c
-	@mkdir -p $(@D)
-	$(COMPILE) -MMD -MP -c $< -o $@
+python: $(PYTHON_PACKAGE) ## Build the Python package in place, for PYTHONPATH=build/python
+
+$(BUILD)/obj/%.o: %.c | $(AFTER_DEPS)
+	$(call step,CC) $(COMPILE) -MMD -MP -c $< -o $@
+
+$(BINDING_OBJECTS): INCLUDES = $(PYTHON_INCLUDES)
+
+# Names a missing library before the compiler stumbles on its header.
+$(filter-out $(CLIENT_OBJECTS),$(CORE_OBJECTS) $(DAEMON_OBJECTS) $(CLI_OBJECTS)): | $(BUILD)/packages.ok
+$(BUILD)/packages.ok: | $(AFTER_DEPS)
+	@pkg-config --exists --print-errors --short-errors $(PACKAGES) || \
+		{ echo 'A library is missing. On Debian, `make deps` installs it.' >&2; exit 1; }
+	@mkdir -p $(@D) && touch $@
 
 # An archive, so that each program takes only what it calls.
 $(BUILD)/core.a: $(CORE_OBJECTS)
-	rm -f $@
-	$(AR) rcs $@ $^
+	$(call step,AR) rm -f $@ && $(AR) rcs $@ $^
 
-$(BUILD)/steprelayd: $(call objects,src/daemon/*.c) $(BUILD)/core.a
-	$(LINK) $^ $$(pkg-config --libs $(DAEMON_PACKAGES)) -o $@
+$(BUILD)/steprelayd: $(DAEMON_OBJECTS) $(BUILD)/core.a
+	$(call step,LINK) $(LINK) $^ $(LIBS) -o $@
 
-$(BUILD)/steprelay: $(call objects,src/cli/*.c) $(BUILD)/core.a
-	$(LINK) $^ $$(pkg-config --libs $(CLI_PACKAGES)) -o $@
+$(BUILD)/steprelay: $(CLI_OBJECTS) $(BUILD)/core.a
+	$(call step,LINK) $(LINK) $^ $(LIBS) -o $@
 
 $(BUILD)/libsteprelay.so: $(CLIENT_OBJECTS)
-	$(LINK) -shared -Wl,-soname,libsteprelay.so.0 $^ -o $@
-	ln -sf libsteprelay.so $@.0
+	$(call step,LINK) $(LINK) -shared -Wl,-soname,$(SONAME) $^ -o $@
+	@ln -sf $(@F) $(@D)/$(SONAME)
 
 # One object with the internal names made local, so that they cannot clash with a program's.
-$(BUILD)/libsteprelay.a: $(CLIENT_OBJECTS)
-	$(LD) -r $^ -o $(BUILD)/obj/steprelay.o
-	objcopy --localize-hidden $(BUILD)/obj/steprelay.o
-	rm -f $@
-	$(AR) rcs $@ $(BUILD)/obj/steprelay.o
+$(BUILD)/obj/steprelay.o: $(CLIENT_OBJECTS)
+	$(call step,LINK) $(LD) -r $^ -o $@ && objcopy --localize-hidden $@
 
-clean:
+$(BUILD)/libsteprelay.a: $(BUILD)/obj/steprelay.o
+	$(call step,AR) rm -f $@ && $(AR) rcs $@ $^
+
+$(BUILD)/python/steprelay/_native.so: $(BINDING_OBJECTS) $(CLIENT_OBJECTS)
+	$(call step,LINK) $(LINK) -shared $^ -o $@
+
+$(BUILD)/python/steprelay/%: src/python/steprelay/%
+	@mkdir -p $(@D) && ln -sfr $< $@
+
+clean: ## Remove the build folder
 	rm -rf $(BUILD)
 
--include $(wildcard $(BUILD)/obj/*/*/*.d)
+help: ## List the targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  %-14s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
+	@echo 'docs/development.md lists the variables.'
+
+# The other fragments use what these two define.
+FIRST_FRAGMENTS := conf/make/deps.mk conf/make/test.mk
+include $(FIRST_FRAGMENTS) $(filter-out $(FIRST_FRAGMENTS),$(wildcard conf/make/*.mk))
+-include $(wildcard $(addprefix $(BUILD)/obj/,*/*/*.d */*/*/*.d))
