@@ -33,9 +33,9 @@ struct directory_config {
 struct kafka_config {
     char *brokers;
     char *topic;
-    uint32_t partition;            /* 0 */
-    uint64_t max_message_bytes;    /* of one frame: 64 MiB */
-    uint32_t replication_factor;   /* 0: the broker's default */
+    uint32_t partition;          /* 0 */
+    uint64_t max_message_bytes;  /* of one frame: 64 MiB */
+    uint32_t replication_factor; /* 0: the broker's default */
     struct properties topic_config;
     struct properties properties; /* librdkafka's, with those read from files */
 };

@@ -1,0 +1,106 @@
+/* Paths are tidied as text. Asking the file system could hang on a dead mount. */
+#include <ctype.h>
+#include <limits.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "base/alloc.h"
+#include "base/text.h"
+#include "config/field.h"
+
+/* Leaves room for a stream's name, and for the files below a folder. */
+enum {
+    PATH_MAX_BYTES = PATH_MAX - 1024
+};
+
+static void append_parts(char *out, const char *path)
+{
+    size_t used = strlen(out);
+    while (*(path += strspn(path, "/"))) {
+        size_t length = strcspn(path, "/");
+        if (length == 2 && text_after(path, "..")) {
+            while (used > 0 && out[--used] != '/')
+                continue;
+        } else if (length != 1 || *path != '.') {
+            out[used++] = '/';
+            memcpy(out + used, path, length);
+            used += length;
+        }
+        path += length;
+    }
+    out[used] = '\0';
+}
+
+static char *resolve(const char *base, const char *path)
+{
+    char *out = alloc_zeroed(strlen(base) + strlen(path) + 3, 1);
+    if (*path != '/')
+        append_parts(out, base);
+    append_parts(out, path);
+    if (!*out)
+        memcpy(out, "/", 2);
+    return out;
+}
+
+char *field_folder(struct field field)
+{
+    char here[PATH_MAX];
+    char *file = resolve(getcwd(here, sizeof here) ? here : "/", field.file);
+    char *folder = resolve(file, "..");
+    free(file);
+    return folder;
+}
+
+static bool check_spelling(const char *text, bool takes_stream, struct error *error)
+{
+    const char *scheme_end = strstr(text, "://");
+    /* The rest of a URL may hold a password. */
+    if (scheme_end && scheme_end + 1 == strchr(text, '/'))
+        return failure(error, ERROR_INVALID,
+                       "%.*s://... is a URL; mount the storage, and give a path under the mount "
+                       "point",
+                       (int)(scheme_end - text), text);
+    if (*text == '~')
+        return failure(error, ERROR_INVALID,
+                       "\"%s\" starts with ~, which only a shell expands; write the full path",
+                       text);
+    if (*text == '$' || strstr(text, "/$") || strstr(text, "${"))
+        return failure(error, ERROR_INVALID,
+                       "\"%s\" holds a $variable, which only a shell expands; write the full path",
+                       text);
+    if (text_after(text, "\\\\") || (isalpha((unsigned char)*text) && text_after(text + 1, ":\\")))
+        return failure(error, ERROR_INVALID, "\"%s\" is a Windows path; give a path on this host",
+                       text);
+    if (*text == ' ' || text_ends_with(text, " "))
+        return failure(error, ERROR_INVALID, "\"%s\" has a space at one end; remove it", text);
+    for (const char *brace = strchr(text, '{'); brace; brace = strchr(brace + 1, '{'))
+        if (!takes_stream || !text_after(brace, STREAM_PLACEHOLDER))
+            return failure(error, ERROR_INVALID,
+                           "\"%s\" holds a placeholder that is not filled in; there is only "
+                           "{stream}, in the path or topic of a sink",
+                           text);
+    return true;
+}
+
+bool field_path(struct field field, bool takes_stream, char **out, struct error *error)
+{
+    const char *text = NULL;
+    if (!field_text(field, &text, error))
+        return false;
+    if (!text)
+        return true;
+    if (!check_spelling(text, takes_stream, error))
+        return field_failure_in(field, error);
+    char *folder = field_folder(field);
+    free(*out);
+    *out = resolve(folder, text);
+    free(folder);
+    if (strlen(*out) > PATH_MAX_BYTES)
+        return field_failure(field, error, "is longer than %d bytes; shorten it", PATH_MAX_BYTES);
+    for (const char *part = *out; part; part = strchr(part + 1, '/'))
+        if (strcspn(part + 1, "/") > NAME_MAX)
+            return field_failure(field, error, "has a part longer than %d bytes; shorten it",
+                                 NAME_MAX);
+    return true;
+}

@@ -1,0 +1,63 @@
+#include "config/syntax.h"
+
+#include <string.h>
+
+enum {
+    LINE_BYTES = 1024
+};
+
+/* Lines count from 0. Zero bytes are left out, so that the hints also find their cues in UTF-16. */
+static void copy_line(const char *text, size_t size, size_t line, char out[LINE_BYTES])
+{
+    size_t length = 0;
+    for (size_t i = 0, at = 0; i < size && at <= line && length < LINE_BYTES - 1; i++) {
+        if (text[i] == '\n')
+            at++;
+        else if (at == line && text[i])
+            out[length++] = text[i];
+    }
+    out[length] = '\0';
+}
+
+static const char *remedy_for(const yaml_parser_t *parser, const char *line)
+{
+    const char *context = parser->context ? parser->context : "";
+    if (line[strspn(line, " -")] == '\t' || strstr(parser->problem, "tab character"))
+        return "the line is indented with a tab, which YAML forbids: indent with spaces";
+    if (strstr(line, "\xC2\xA0"))
+        return "the line holds a no-break space, as text copied from a web page does: retype it";
+    if (strstr(context, "alias"))
+        return "put quotes around text that starts with *, as in \"*\"";
+    if (strstr(context, "flow") && strstr(line, "{stream}"))
+        return "put quotes around text that holds {stream}";
+    if (strstr(parser->problem, "escape"))
+        return "put single quotes around text that holds a backslash";
+    if (strstr(context, "quoted") || strstr(context, "flow"))
+        return "look for a missing comma, quote or bracket";
+    return "check the indentation, and put quotes around text that holds punctuation";
+}
+
+void syntax_explain(const yaml_parser_t *parser, const char *file, const char *text, size_t size,
+                    struct error *error)
+{
+    if (!parser->problem) {
+        error_set(error, ERROR_SYSTEM, "%s: out of memory", file);
+        return;
+    }
+    if (parser->error == YAML_READER_ERROR) {
+        size_t line = 1;
+        for (size_t i = 0; i < parser->problem_offset && i < size; i++)
+            line += text[i] == '\n';
+        error_set(error, ERROR_INVALID, "%s:%zu: %s; save the file as UTF-8 text", file, line,
+                  parser->problem);
+        return;
+    }
+    char line[LINE_BYTES];
+    copy_line(text, size, parser->problem_mark.line, line);
+    error_set(error, ERROR_INVALID, "%s:%zu: not valid YAML: %s", file,
+              parser->problem_mark.line + 1, parser->problem);
+    if (parser->context && parser->context_mark.line != parser->problem_mark.line)
+        error_add_remedy(error, "that was %s from line %zu", parser->context,
+                         parser->context_mark.line + 1);
+    error_add_remedy(error, "%s", remedy_for(parser, line));
+}
