@@ -1,0 +1,169 @@
+#include "cli/status_table.h"
+
+#include <ctype.h>
+#include <inttypes.h>
+#include <string.h>
+
+#include "cli/output.h"
+#include "cli/request.h"
+#include "config/words.h"
+
+typedef void visitor(void *context, const char *stream, const char *sink, struct json_object *item);
+
+static uint64_t count_of(struct json_object *object, const char *key)
+{
+    return json_object_get_uint64(json_object_object_get(object, key));
+}
+
+static bool flag_of(struct json_object *object, const char *key)
+{
+    return json_object_get_boolean(json_object_object_get(object, key));
+}
+
+static const char *seconds_show(struct json_object *object, const char *key,
+                                char out[QUANTITY_BYTES])
+{
+    double seconds = json_object_get_double(json_object_object_get(object, key));
+    if (seconds < 120)
+        text_format(out, QUANTITY_BYTES, "%.1f s", seconds);
+    else if (seconds < 2 * 3600)
+        text_format(out, QUANTITY_BYTES, "%.0f min", seconds / 60);
+    else if (seconds < 2 * 86400)
+        text_format(out, QUANTITY_BYTES, "%.0f h", seconds / 3600);
+    else
+        text_format(out, QUANTITY_BYTES, "%.0f days", seconds / 86400);
+    return out;
+}
+
+/* Trouble stands out in capitals. */
+static void add_state(struct table *table, struct json_object *item)
+{
+    char state[QUANTITY_BYTES];
+    text_copy(state, sizeof state, report_text(item, "state", "unknown"));
+    if (strcmp(state, "ok") != 0 && strcmp(state, "opening") != 0)
+        for (char *at = state; *at; at++)
+            *at = (char)toupper((unsigned char)*at);
+    bool optional = json_object_object_get(item, "required") && !flag_of(item, "required");
+    table_add(table, "%s%s", state, optional ? " (optional)" : "");
+}
+
+static void add_stream(void *table, const char *name, const char *sink, struct json_object *stream)
+{
+    if (sink)
+        return;
+    char used[QUANTITY_BYTES];
+    char quota[QUANTITY_BYTES];
+    struct json_object *steps = report_object(stream, "last_step");
+    table_add(table, "%s", name);
+    add_state(table, stream);
+    table_add(table, "%s", report_text(steps, "sparse", "-"));
+    table_add(table, "%s", report_text(steps, "dense", "-"));
+    table_add(table, "%" PRIu64, count_of(stream, "updates"));
+    table_add(table, "%s of %s", size_show(count_of(stream, "journal_bytes"), used),
+              size_show(count_of(stream, "journal_quota_bytes"), quota));
+    table_add(table, "%s", report_text(stream, "writer_pid", "-"));
+    table_add(table, "%s", report_text(stream, "run", "-"));
+}
+
+static void add_sink(void *table, const char *stream, const char *name, struct json_object *sink)
+{
+    if (!name)
+        return;
+    char shown[QUANTITY_BYTES];
+    uint64_t backlog = count_of(sink, "backlog_updates");
+    uint64_t lag = count_of(sink, "lag_steps");
+    table_add(table, "%s/%s", stream, name);
+    add_state(table, sink);
+    table_add(table, "%s", report_text(sink, "last_step", "-"));
+    if (backlog || count_of(sink, "backlog_bytes")) {
+        table_add(table, "%" PRIu64 " (%s)", backlog,
+                  size_show(count_of(sink, "backlog_bytes"), shown));
+        table_add(table, "%" PRIu64 " step%s, %s", lag, plural(lag),
+                  seconds_show(sink, "lag_seconds", shown));
+    } else {
+        table_add(table, "-");
+        table_add(table, "-");
+    }
+    table_add(table, "%s", report_text(sink, "destination", "-"));
+}
+
+/* A blank line goes before the first note. */
+static void start_note(bool *started)
+{
+    if (!*started)
+        putchar('\n');
+    *started = true;
+}
+
+static void print_notes(void *started, const char *stream, const char *sink,
+                        struct json_object *item)
+{
+    const char *problem = report_text(item, "last_error", NULL);
+    const char *state = report_text(item, "state", "");
+    struct json_object *gap = report_object(item, "last_gap");
+    bool paused = sink && strcmp(state, "paused") == 0;
+    if (problem || gap || paused)
+        start_note(started);
+    if (problem)
+        print_line(stdout, "%s%s%s: %s%s", stream, sink ? "/" : "", sink ? sink : "",
+                   strcmp(state, "ok") == 0 ? "earlier: " : "", problem);
+    if (paused)
+        print_line(stdout, "%s/%s: paused; go on with `steprelay sink resume %s/%s`", stream, sink,
+                   stream, sink);
+    if (gap && sink)
+        print_line(stdout, "%s/%s: never got the updates with sequence %s to %s (%s)", stream, sink,
+                   report_text(gap, "first_sequence", "?"), report_text(gap, "last_sequence", "?"),
+                   report_text(gap, "reason", "?"));
+}
+
+/* Visits each stream, with no sink's name, and then its sinks. */
+static void visit_all(struct json_object *streams, visitor *visit, void *context)
+{
+    struct json_object_iter stream;
+    json_object_object_foreachC(streams, stream)
+    {
+        visit(context, stream.key, NULL, stream.val);
+        struct json_object *sinks = report_object(stream.val, "sinks");
+        if (!sinks)
+            continue;
+        struct json_object_iter sink;
+        json_object_object_foreachC(sinks, sink) visit(context, stream.key, sink.key, sink.val);
+    }
+}
+
+static void print_table(struct json_object *streams, const char *const *titles, visitor *add_row)
+{
+    struct table table = {0};
+    for (; titles[table.columns]; table.columns++)
+        table_add(&table, "%s", titles[table.columns]);
+    visit_all(streams, add_row, &table);
+    putchar('\n');
+    table_finish(&table);
+}
+
+void status_table_print(struct json_object *report)
+{
+    static const char *const stream_titles[] = {"STREAM",  "STATE",  "SPARSE", "DENSE", "UPDATES",
+                                                "JOURNAL", "WRITER", "RUN",    NULL};
+    static const char *const sink_titles[] = {"SINK", "STATE",       "STEP", "BACKLOG",
+                                              "LAG",  "DESTINATION", NULL};
+    char uptime[QUANTITY_BYTES];
+    print_line(stdout, "steprelayd %s (pid %s, up %s) is %s%s", report_text(report, "release", "?"),
+               report_text(report, "pid", "?"), seconds_show(report, "uptime_seconds", uptime),
+               flag_of(report, "healthy") ? "healthy" : "NOT HEALTHY",
+               flag_of(report, "stopping") ? ", and stopping" : "");
+    bool started = false;
+    struct json_object *streams = report_object(report, "streams");
+    if (streams && json_object_object_length(streams) > 0) {
+        print_table(streams, stream_titles, add_stream);
+        print_table(streams, sink_titles, add_sink);
+        visit_all(streams, print_notes, &started);
+    } else {
+        printf("\nNo streams yet. One that matches a pattern appears when a trainer connects.\n");
+    }
+    const char *rejected = report_text(report, "config_error", NULL);
+    if (rejected) {
+        start_note(&started);
+        print_line(stdout, "config: the last reload was rejected: %s", rejected);
+    }
+}
