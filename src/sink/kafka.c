@@ -1,0 +1,239 @@
+/* The Kafka sink: one record for each frame, in one partition. docs/kafka.md describes it.
+ *
+ * open uses a short-lived consumer to create or describe the topic and to read its tail, and then
+ * starts the producer. put leaves out what the tail holds, cuts the rest to the topic's limit, and
+ * copies each part into the producer's ring. Every failure ends in a new open, so the topic itself,
+ * and not a guess, says where to go on. */
+#include <malloc.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/alloc.h"
+#include "base/checksum.h"
+#include "sink/kafka_producer.h"
+#include "sink/kafka_record.h"
+#include "sink/kafka_settings.h"
+#include "sink/kafka_topic.h"
+
+/* What a request holds beside its batch: the names of the client and the topic, and counts. */
+#define REQUEST_OVERHEAD (4 * KIB)
+/* Lets small frames be batched, also when the topic's limit is low. */
+#define MIN_RING_BYTES (4 * MIB)
+/* Small enough to be still in the cache when it is checksummed. */
+#define COPY_BYTES (128 * KIB)
+
+struct kafka_sink {
+    struct kafka_owner owner;
+    struct checksum *checksum;
+    struct kafka_outcome outcome;
+    struct kafka_limits limits;
+    bool denial_logged;
+
+    /* While it is open: */
+    struct kafka_producer *producer;
+    struct kafka_mark held; /* what the topic had from this relay at the open */
+};
+
+static void *create(const struct sink_config *config, const struct sink_host *host)
+{
+    struct kafka_sink *sink = alloc_zeroed(1, sizeof *sink);
+    sink->owner.config = config;
+    sink->owner.host = host;
+    sink->checksum = checksum_create();
+    sink->limits.config = &config->kafka;
+    return sink;
+}
+
+static void destroy(void *instance)
+{
+    struct kafka_sink *sink = instance;
+    if (!sink)
+        return;
+    kafka_producer_close(sink->producer);
+    checksum_destroy(sink->checksum);
+    free(sink);
+}
+
+static void learn_limits(struct kafka_sink *sink, const struct kafka_topic *topic)
+{
+    struct kafka_limits *limits = &sink->limits;
+    uint64_t before = limits->batch_bytes;
+    uint64_t request_bytes = min_u64(topic->max_request_bytes, KAFKA_MAX_RECORD_BYTES);
+    limits->batch_bytes = request_bytes - min_u64(request_bytes, REQUEST_OVERHEAD);
+    limits->batch_setting = "the brokers' socket.request.max.bytes";
+    if (topic->max_batch_bytes > 0 && topic->max_batch_bytes <= limits->batch_bytes) {
+        limits->batch_bytes = topic->max_batch_bytes;
+        limits->batch_setting = "the topic's max.message.bytes";
+    }
+    limits->compacted = topic->compacted;
+
+    /* A new limit explains a rejection. Without one, the only way to find the limit is to try. */
+    if (limits->batch_bytes != before)
+        limits->aim_bytes = limits->batch_bytes;
+    else if (sink->outcome.rejected_bytes > 0)
+        limits->aim_bytes = min_u64(limits->aim_bytes, sink->outcome.rejected_bytes / 2);
+    sink->outcome.rejected_bytes = 0;
+}
+
+static uint64_t ring_bytes(const struct kafka_limits *limits)
+{
+    return min_u64(2 * limits->config->max_message_bytes, 2 * limits->batch_bytes + MIN_RING_BYTES);
+}
+
+static bool survey(struct kafka_sink *sink, const struct sink_resume *resume,
+                   struct kafka_tail *tail, struct error *error)
+{
+    rd_kafka_conf_t *settings = kafka_settings_for_consumer(sink->limits.config, error);
+    if (!settings)
+        return false;
+    struct kafka_client consumer;
+    struct kafka_topic topic;
+    bool ok = kafka_client_open(&consumer, &sink->owner, RD_KAFKA_CONSUMER, settings, error) &&
+              kafka_topic_prepare(&consumer, &topic, error);
+    if (ok) {
+        learn_limits(sink, &topic);
+        ok = kafka_tail_read(&consumer, resume, ring_bytes(&sink->limits), tail, error);
+    }
+    kafka_client_close(&consumer);
+    /* The records that were read would stay in the heaps of threads that are gone. */
+    malloc_trim(0);
+    return ok;
+}
+
+static void report_denial(struct kafka_sink *sink)
+{
+    if (!sink->denial_logged)
+        log_event(LEVEL_WARNING, "topic_unreadable", LOG_TEXT("stream", sink->owner.host->stream),
+                  LOG_TEXT("sink", sink->owner.config->name),
+                  LOG_TEXT("message", "records may repeat after a crash, and a takeover goes "
+                                      "unseen; grant the sink's principal Read on the topic"));
+    sink->denial_logged = true;
+}
+
+static bool open_sink(void *instance, const struct sink_resume *resume, struct sink_tail *result,
+                      struct error *error)
+{
+    struct kafka_sink *sink = instance;
+    struct kafka_outcome *outcome = &sink->outcome;
+    struct kafka_tail tail;
+    if (!survey(sink, resume, &tail, error))
+        return false;
+    *result = tail.all;
+    if (tail.denied) {
+        *result = (struct sink_tail){.written = resume->written,
+                                     .newest_run = resume->written.run,
+                                     .origin.journal = resume->journal};
+        report_denial(sink);
+    }
+
+    /* Where the topic was not read, what the broker confirmed to this process still counts. */
+    sink->held = tail.own;
+    if (outcome->landed_end > tail.end)
+        outcome->landed_end = 0;
+    if (tail.own.position.sequence == 0 && outcome->landed_end > 0 &&
+        outcome->landed_end <= tail.read_from)
+        sink->held = outcome->landed;
+
+    outcome->progress = (struct sink_progress){.bookmark = resume->bookmark};
+    sink->producer = kafka_producer_open(&sink->owner, tail.end, sink->limits.aim_bytes,
+                                         ring_bytes(&sink->limits), outcome, error);
+    return sink->producer != NULL;
+}
+
+static void close_sink(void *instance)
+{
+    struct kafka_sink *sink = instance;
+    kafka_producer_close(sink->producer);
+    sink->producer = NULL;
+}
+
+static uint64_t copy_frame(struct checksum *checksum, const struct frame *frame, uint8_t *to)
+{
+    checksum_reset(checksum);
+    for (size_t i = 0; i < frame->span_count; i++) {
+        const uint8_t *from = frame->spans[i].iov_base;
+        for (uint64_t left = frame->spans[i].iov_len; left > 0;) {
+            uint64_t size = min_u64(left, COPY_BYTES);
+            memcpy(to, from, size);
+            checksum_add(checksum, to, size);
+            to += size;
+            from += size;
+            left -= size;
+        }
+    }
+    return checksum_value(checksum);
+}
+
+static bool send_frame(struct kafka_sink *sink, const struct split *split,
+                       const struct frame *frame, const struct manifest *whole, struct error *error)
+{
+    uint8_t *copy = kafka_producer_reserve(sink->producer, frame->size, error);
+    if (!copy)
+        return false;
+    struct manifest manifest = *whole;
+    manifest.part = (struct part_range){split->first, split->end, split->total};
+    manifest.frame_bytes = frame->size;
+    manifest.frame_checksum = copy_frame(sink->checksum, frame, copy);
+    char key[FRAME_NAME_BYTES];
+    frame_name_print(&manifest.name, key);
+    char *header = manifest_encode(&manifest, &split->part);
+    struct kafka_record record = {
+        .key = key,
+        .frame = copy,
+        .frame_bytes = frame->size,
+        .header = header,
+        .mark = {manifest_position(&manifest), split->end, split->end == split->total},
+        .indivisible = split->end - split->first <= 1 || sink->limits.compacted,
+    };
+    bool sent = kafka_producer_send(sink->producer, &record, error);
+    free(header);
+    return sent;
+}
+
+static bool put(void *instance, const struct update *update, const struct manifest *manifest,
+                struct error *error)
+{
+    struct kafka_sink *sink = instance;
+    struct position position = manifest_position(manifest);
+    bool begun = position_equal(position, sink->held.position);
+    if (position_before(position, sink->held.position) || (begun && sink->held.whole)) {
+        sink->outcome.progress.confirmed++;
+        return true;
+    }
+    uint64_t first = begun && sink->held.units < update_units(update) ? sink->held.units : 0;
+    struct split_bound bounds[KAFKA_BOUND_COUNT];
+    if (!kafka_record_plan(&sink->limits, update, manifest, first, bounds, error))
+        return false;
+
+    struct split split;
+    bool ok = true;
+    split_begin(&split, update, first);
+    do {
+        struct frame frame;
+        split_next(&split, bounds, KAFKA_BOUND_COUNT);
+        ok = manifest->name.format->encode(&split.part, &frame, error) &&
+             send_frame(sink, &split, &frame, manifest, error);
+        frame_free(&frame);
+    } while (ok && split.end < split.total);
+    split_free(&split);
+    return ok;
+}
+
+static bool settle(void *instance, bool wait, struct sink_progress *progress, struct error *error)
+{
+    struct kafka_sink *sink = instance;
+    bool ok = kafka_producer_settle(sink->producer, wait, error);
+    *progress = sink->outcome.progress;
+    sink->outcome.progress.confirmed = 0;
+    return ok;
+}
+
+const struct sink_backend kafka_backend = {
+    .check = kafka_settings_check,
+    .create = create,
+    .destroy = destroy,
+    .open = open_sink,
+    .close = close_sink,
+    .put = put,
+    .settle = settle,
+};
