@@ -3,7 +3,7 @@
  * A call that can fail returns false or NULL, and fills `error` unless that is NULL. One thread at
  * a time may use a connection. The library keeps no pointer that it is given, except
  * `interrupt_context`. It starts no thread, installs no signal handler and raises no SIGPIPE. In a
- * forked child a connection is let go of: calls on it fail, and closing it only frees memory. */
+ * forked child a connection is let go of: calls on it fail, and closing it does nothing. */
 #ifndef STEPRELAY_H
 #define STEPRELAY_H
 
@@ -155,7 +155,12 @@ STEPRELAY_API bool steprelay_flush(struct steprelay *relay, enum steprelay_level
                                    const char *const *sinks, size_t sink_count, double timeout,
                                    struct steprelay_error *error);
 
-/* Waits until all is durable. It frees `relay`, which may be NULL, also on failure. */
+/* Replaces the `timeout` option for later calls. */
+STEPRELAY_API bool steprelay_set_timeout(struct steprelay *relay, double timeout,
+                                         struct steprelay_error *error);
+
+/* Waits until all is durable. It frees `relay`, which may be NULL, also on failure: the message
+ * then lists the updates that may be lost. */
 STEPRELAY_API bool steprelay_close(struct steprelay *relay, struct steprelay_error *error);
 /* Frees `relay`, which may be NULL, without waiting. The daemon journals what it was sent. */
 STEPRELAY_API void steprelay_abandon(struct steprelay *relay);

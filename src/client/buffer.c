@@ -1,0 +1,85 @@
+#include "client/buffer.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <inttypes.h>
+#include <sys/mman.h>
+#include <sys/resource.h>
+#include <unistd.h>
+
+#include "base/bytes.h"
+#include "client/fork_guard.h"
+
+/* A signal undoes a whole fallocate, so one call for all might never end under a profiler. */
+#define ALLOCATION_STEP MIB
+
+static bool open_memfd(struct buffer *buffer, struct error *error)
+{
+    /* Passing this limit raises SIGXFSZ. */
+    struct rlimit limit;
+    if (getrlimit(RLIMIT_FSIZE, &limit) == 0 && buffer->size > limit.rlim_cur)
+        return failure(error, ERROR_LIMIT, "the file size limit (ulimit -f) is %ju bytes",
+                       (uintmax_t)limit.rlim_cur);
+    fork_guard_begin();
+    buffer->fd = fork_guard_adopt(memfd_create("steprelay", MFD_CLOEXEC | MFD_ALLOW_SEALING));
+    if (buffer->fd < 0)
+        return failure_os(error, "memfd_create");
+    if (ftruncate(buffer->fd, (off_t)buffer->size) != 0)
+        return failure_os(error, "ftruncate");
+    return fcntl(buffer->fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_SEAL) == 0 ||
+           failure_os(error, "sealing");
+}
+
+static bool map(struct buffer *buffer, struct error *error)
+{
+    int flags = buffer->fd >= 0 ? MAP_SHARED : MAP_PRIVATE | MAP_ANONYMOUS;
+    void *data = mmap(NULL, buffer->size, PROT_READ | PROT_WRITE, flags, buffer->fd, 0);
+    if (data == MAP_FAILED)
+        return failure_os(error, "mmap");
+    buffer->data = data;
+    return madvise(data, buffer->size, MADV_DONTFORK) == 0 || failure_os(error, "madvise");
+}
+
+/* Allocating first makes a lack of memory an error, where a bare touch would get SIGBUS. */
+static bool fault_in(const struct buffer *buffer, uint64_t page, struct error *error)
+{
+    for (uint64_t at = 0; at < buffer->size; at += page) {
+        if (buffer->fd >= 0 && at % ALLOCATION_STEP == 0) {
+            off_t length = (off_t)min_u64(ALLOCATION_STEP, buffer->size - at);
+            if (TEMP_FAILURE_RETRY(fallocate(buffer->fd, 0, (off_t)at, length)) != 0)
+                return failure_os(error, "fallocate");
+        }
+        buffer->data[at] = 0;
+    }
+    return true;
+}
+
+static bool build(struct buffer *buffer, uint64_t size, bool shared, struct error *error)
+{
+    uint64_t page = (uint64_t)sysconf(_SC_PAGESIZE);
+    uint64_t memory = page * (uint64_t)sysconf(_SC_PHYS_PAGES);
+    if (size > memory)
+        return failure(error, ERROR_LIMIT, "this machine has %" PRIu64 " bytes of memory", memory);
+    buffer->size = round_up(size, page);
+    return (!shared || open_memfd(buffer, error)) && map(buffer, error) &&
+           fault_in(buffer, page, error);
+}
+
+bool buffer_create(struct buffer *buffer, uint64_t size, bool shared, struct error *error)
+{
+    *buffer = NO_BUFFER;
+    if (build(buffer, size, shared, error))
+        return true;
+    buffer_free(buffer);
+    error_add_context(error, "cannot make a buffer of %" PRIu64 " bytes", size);
+    error_add_remedy(error, "lower buffer_bytes, or push less in one step");
+    return false;
+}
+
+void buffer_free(struct buffer *buffer)
+{
+    if (buffer->data)
+        munmap(buffer->data, buffer->size);
+    fork_guard_close(buffer->fd);
+    *buffer = NO_BUFFER;
+}

@@ -1,0 +1,202 @@
+#include "client/call.h"
+
+#include <inttypes.h>
+#include <string.h>
+
+#include "base/clock.h"
+#include "client/fork_guard.h"
+
+#define RECONNECT_INTERVAL (50 * MILLISECOND)
+#define INTERRUPT_INTERVAL (100 * MILLISECOND)
+/* Thirty years, which stands in for any longer time. */
+#define LONGEST_TIMEOUT 1e9
+
+enum {
+    MAX_LISTED_STEPS = 24
+};
+
+bool relay_is_inherited(const struct steprelay *relay)
+{
+    return relay->fork_generation != fork_generation();
+}
+
+bool timeout_check(double timeout, struct error *error)
+{
+    return timeout >= 0 ||
+           failure(error, ERROR_INVALID, "timeout is %g; give 0 or more seconds", timeout);
+}
+
+static bool check_not_refused(struct call *call)
+{
+    const struct error *refusal = &call->relay->session.refusal;
+    if (refusal->kind == ERROR_NONE)
+        return true;
+    call->error = *refusal;
+    call->stopped_by_refusal = true;
+    return false;
+}
+
+bool call_begin(struct call *call, struct steprelay *relay, double timeout)
+{
+    uint64_t now = clock_steady();
+    *call = (struct call){
+        .relay = relay,
+        .timeout = timeout,
+        .next_interrupt_check = now + INTERRUPT_INTERVAL,
+    };
+    if (relay_is_inherited(relay))
+        return failure(&call->error, ERROR_SYSTEM,
+                       "this connection was opened before a fork, and only the parent can use "
+                       "it; push from the parent, or connect anew in the child");
+    relay->dropped_count = 0;
+    if (relay->superseded.kind != ERROR_NONE) {
+        call->error = relay->superseded;
+        return false;
+    }
+    if (!timeout_check(timeout, &call->error))
+        return false;
+    double seconds = timeout < LONGEST_TIMEOUT ? timeout : LONGEST_TIMEOUT;
+    call->deadline = now + (uint64_t)(seconds * (double)SECOND);
+    session_advance(&relay->session, false);
+    return check_not_refused(call);
+}
+
+static void advance(struct call *call)
+{
+    uint64_t now = clock_steady();
+    /* A try just before the deadline would hide why the last one failed. */
+    bool may_connect = call->next_connect == 0 ||
+                       (now >= call->next_connect && now + RECONNECT_INTERVAL / 2 < call->deadline);
+    if (session_advance(&call->relay->session, may_connect) ||
+        (call->next_connect != 0 && now >= call->next_connect && !may_connect))
+        call->next_connect = now + RECONNECT_INTERVAL;
+}
+
+static bool sleep_until_event(struct call *call, const char *goal)
+{
+    const struct steprelay_options *options = &call->relay->options;
+    const struct session *session = &call->relay->session;
+    uint64_t now = clock_steady();
+    if (now >= call->deadline) {
+        char cause[ERROR_TEXT_BYTES];
+        session_describe_wait(session, cause, sizeof cause);
+        return failure(&call->error, ERROR_TIMEOUT, "timed out after %g s %s: %s", call->timeout,
+                       goal, cause);
+    }
+    uint64_t wake = min_u64(call->deadline, options->interrupted ? call->next_interrupt_check
+                                                                 : now + 3600 * SECOND);
+    if (session_is_down(session))
+        wake = min_u64(wake, call->next_connect);
+    bool signalled = !link_wait(&session->connection.link, wake > now ? wake - now : 0);
+
+    now = clock_steady();
+    if (!options->interrupted || (!signalled && now < call->next_interrupt_check))
+        return true;
+    call->next_interrupt_check = now + INTERRUPT_INTERVAL;
+    if (options->interrupted(options->interrupt_context))
+        return failure(&call->error, ERROR_INTERRUPTED, "interrupted while %s", goal);
+    /* The callback may have run a signal handler that forked. */
+    return !relay_is_inherited(call->relay) ||
+           failure(&call->error, ERROR_SYSTEM, "the process forked while %s", goal);
+}
+
+bool call_wait(struct call *call, bool (*done)(struct session *session, void *context),
+               void *context, const char *goal)
+{
+    do {
+        advance(call);
+        if (!check_not_refused(call))
+            return false;
+        if (done(&call->relay->session, context))
+            return true;
+    } while (sleep_until_event(call, goal));
+    return false;
+}
+
+static enum steprelay_code code_of(enum error_kind kind)
+{
+    switch (kind) {
+    case ERROR_TIMEOUT:
+        return STEPRELAY_TIMEOUT;
+    case ERROR_SUPERSEDED:
+        return STEPRELAY_SUPERSEDED;
+    case ERROR_INTERRUPTED:
+        return STEPRELAY_INTERRUPTED;
+    case ERROR_SYSTEM:
+        return STEPRELAY_FAILED;
+    default:
+        return STEPRELAY_REFUSED;
+    }
+}
+
+void error_publish(const struct error *error, struct steprelay_error *out)
+{
+    if (!out)
+        return;
+    out->code = code_of(error->kind);
+    text_copy(out->reason, sizeof out->reason, error_kind_name(error->kind));
+    text_copy(out->message, sizeof out->message, error->text);
+}
+
+static void list_dropped(const struct steprelay *relay, struct steprelay_error *out)
+{
+    size_t count = relay->dropped_count;
+    for (size_t i = 0; i < count; i++) {
+        char lead[96] = ", ";
+        if (i == 0) {
+            text_copy(lead, sizeof lead, ". Dropped from the queue, and not known to be durable: ");
+        } else if (i == MAX_LISTED_STEPS && i < count - 1) {
+            text_format(lead, sizeof lead, " and %zu more, ending with ", count - i);
+            i = count - 1;
+        }
+        size_t used = strlen(out->message);
+        text_format(out->message + used, sizeof out->message - used, "%s%s step %" PRId64, lead,
+                    kind_name((enum update_kind)relay->dropped[i].kind), relay->dropped[i].step);
+    }
+}
+
+bool call_give_up(struct call *call, struct steprelay_error *out)
+{
+    struct steprelay *relay = call->relay;
+    struct queue *queue = &relay->session.queue;
+    error_publish(&call->error, out);
+    if (relay_is_inherited(relay))
+        return false;
+    for (size_t i = 0; i < queue->count; i++) {
+        const struct queued *queued = queue_at(queue, i);
+        relay->dropped[i] =
+            (struct steprelay_step){(enum steprelay_kind)queued->kind, queued->step};
+    }
+    relay->dropped_count = queue->count;
+    session_drop_queue(&relay->session);
+    if (call->error.kind == ERROR_SUPERSEDED)
+        relay->superseded = call->error;
+    if (out)
+        list_dropped(relay, out);
+    return false;
+}
+
+bool call_fail(struct call *call, struct steprelay_error *out)
+{
+    if (call->stopped_by_refusal)
+        return call_give_up(call, out);
+    error_publish(&call->error, out);
+    return false;
+}
+
+bool sized_copy(void *out, size_t out_size, const void *in, size_t size, const char *what,
+                struct error *error)
+{
+    /* Once a struct has grown, its earlier sizes are to be let in here and filled with zeros. */
+    if (size < out_size)
+        return failure(error, ERROR_INVALID,
+                       "struct %s has size %zu, which is below %zu; set it up as steprelay.h says",
+                       what, size, out_size);
+    for (size_t i = out_size; i < size; i++)
+        if (((const uint8_t *)in)[i] != 0)
+            return failure(error, ERROR_INVALID,
+                           "struct %s sets a field that libsteprelay %s lacks; upgrade the library",
+                           what, steprelay_version());
+    memcpy(out, in, out_size);
+    return true;
+}

@@ -1,0 +1,47 @@
+/* One call of the public API: its deadline, its waits and how it reports a failure. */
+#pragma once
+
+#include <steprelay/steprelay.h>
+
+#include "client/session.h"
+
+struct steprelay {
+    struct steprelay_options options; /* without `socket` */
+    uint64_t fork_generation;
+    struct error superseded; /* once it was reported, every later call repeats it */
+    struct steprelay_step dropped[QUEUE_MAX_UPDATES];
+    size_t dropped_count;
+    struct session session;
+};
+
+struct call {
+    struct steprelay *relay;
+    double timeout;
+    uint64_t deadline;
+    uint64_t next_connect; /* 0 before the first try */
+    uint64_t next_interrupt_check;
+    bool stopped_by_refusal;
+    struct error error;
+};
+
+/* If so, nothing in `relay` may be touched: another thread may have been changing it. */
+bool relay_is_inherited(const struct steprelay *relay);
+bool timeout_check(double timeout, struct error *error);
+
+/* Fails in a forked child, once superseded, and on a refusal that has come since the last call. */
+bool call_begin(struct call *call, struct steprelay *relay, double timeout);
+/* Advances the session until `done`. `goal` completes "timed out ...", as in "connecting". */
+bool call_wait(struct call *call, bool (*done)(struct session *session, void *context),
+               void *context, const char *goal);
+/* Both fill `out`, which may be NULL, and return false. If a refusal stopped the call, call_fail
+ * drops the queue and lists it. call_give_up does so whatever the cause. */
+bool call_fail(struct call *call, struct steprelay_error *out);
+bool call_give_up(struct call *call, struct steprelay_error *out);
+
+void error_publish(const struct error *error, struct steprelay_error *out);
+/* Reads a caller's struct of `size` bytes, which may come from another release's header. */
+bool sized_copy(void *out, size_t out_size, const void *in, size_t size, const char *what,
+                struct error *error);
+
+/* All of steprelay_close but the freeing, so that steprelay_dropped can still be asked. */
+bool relay_finish(struct steprelay *relay, struct steprelay_error *error);

@@ -1,0 +1,244 @@
+/* The public API, apart from pushing. */
+#include <errno.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/random.h>
+#include <unistd.h>
+
+#include "base/clock.h"
+#include "base/version.h"
+#include "client/call.h"
+#include "client/fork_guard.h"
+
+#define DEFAULT_BUFFER_BYTES (256 * MIB)
+
+static bool choose_socket(struct session *session, const char *path, struct error *error)
+{
+    if (!path) {
+        path = getenv(SOCKET_PATH_VARIABLE);
+        path = path && path[0] ? path : DEFAULT_SOCKET_PATH;
+    }
+    if (path[0] == '\0' || strlen(path) > SOCKET_PATH_MAX_BYTES)
+        return failure(error, ERROR_INVALID,
+                       "the socket's path has %zu bytes; give one of 1 to %d bytes, if need be "
+                       "through a symbolic link: \"%s\"",
+                       strlen(path), SOCKET_PATH_MAX_BYTES, path);
+    /* So that a reconnect finds it after the trainer has changed its directory. */
+    char here[SOCKET_PATH_MAX_BYTES];
+    if (path[0] == '/' || !getcwd(here, sizeof here) ||
+        !text_format(session->path, sizeof session->path, "%s/%s", here, path))
+        text_copy(session->path, sizeof session->path, path);
+    return true;
+}
+
+static bool prepare_hello(struct hello *hello, const char *stream,
+                          const struct steprelay_options *options, struct error *error)
+{
+    if (!name_check("stream", stream ? stream : "", error))
+        return false;
+    *hello = (struct hello){
+        .role = ROLE_WRITER,
+        .run = {options->run, options->start_step, options->start_run},
+        .placement = UNSHARDED,
+    };
+    text_copy(hello->stream, sizeof hello->stream, stream);
+    if (TEMP_FAILURE_RETRY(getrandom(&hello->client, sizeof hello->client, 0)) < 0)
+        return failure_os(error, "getrandom");
+    hello->client |= 1; /* 0 would mean that it never resends */
+    return hello_check(hello, error);
+}
+
+static bool prepare(struct steprelay *relay, const char *stream,
+                    const struct steprelay_options *given, struct error *error)
+{
+    struct steprelay_options *options = &relay->options;
+    struct session *session = &relay->session;
+    *options = (struct steprelay_options)STEPRELAY_OPTIONS_INIT;
+    if (given &&
+        !sized_copy(options, sizeof *options, given, given->size, "steprelay_options", error))
+        return false;
+    if (options->buffer_bytes == 0)
+        options->buffer_bytes = DEFAULT_BUFFER_BYTES;
+    const char *path = options->socket;
+    options->socket = NULL;
+    return timeout_check(options->timeout, error) && choose_socket(session, path, error) &&
+           prepare_hello(&session->hello, stream, options, error) &&
+           buffer_create(&session->buffer, options->buffer_bytes, !options->inline_payloads, error);
+}
+
+static bool is_welcomed(struct session *session, void *context)
+{
+    (void)context;
+    return session->connection.welcomed;
+}
+
+struct steprelay *steprelay_connect(const char *stream, const struct steprelay_options *options,
+                                    struct steprelay_error *error)
+{
+    struct call call;
+    struct steprelay *relay = calloc(1, sizeof *relay);
+    if (relay) {
+        relay->fork_generation = fork_generation();
+        session_init(&relay->session);
+        if (prepare(relay, stream, options, &call.error) &&
+            call_begin(&call, relay, relay->options.timeout) &&
+            call_wait(&call, is_welcomed, NULL, "connecting"))
+            return relay;
+    } else {
+        (void)failure_no_memory(&call.error);
+    }
+    error_publish(&call.error, error);
+    steprelay_abandon(relay);
+    return NULL;
+}
+
+bool steprelay_set_timeout(struct steprelay *relay, double timeout, struct steprelay_error *error)
+{
+    struct error cause;
+    if (!timeout_check(timeout, &cause)) {
+        error_publish(&cause, error);
+        return false;
+    }
+    relay->options.timeout = timeout;
+    return true;
+}
+
+static bool is_durable(struct session *session, void *context)
+{
+    (void)context;
+    return session->queue.count == 0;
+}
+
+static bool await_durable(struct call *call)
+{
+    return is_durable(&call->relay->session, NULL) ||
+           call_wait(call, is_durable, NULL, "waiting for durable");
+}
+
+static bool is_delivered(struct session *session, void *context)
+{
+    return !session->flush_open && is_durable(session, context);
+}
+
+static bool await_delivered(struct call *call, const char *const *sinks, size_t sink_count)
+{
+    struct session *session = &call->relay->session;
+    if (sink_count > STREAM_MAX_SINKS)
+        return failure(&call->error, ERROR_LIMIT,
+                       "the flush names %zu sinks, and a stream has at most %d; name each once",
+                       sink_count, STREAM_MAX_SINKS);
+    for (size_t i = 0; i < sink_count; i++) {
+        const char *name = sinks && sinks[i] ? sinks[i] : "";
+        if (!name_check("sink", name, &call->error))
+            return false;
+        text_copy(session->flush.sinks[i], sizeof session->flush.sinks[i], name);
+    }
+    session->flush.sink_count = (uint32_t)sink_count;
+    session->flush.token++;
+    session->flush_open = true;
+    bool delivered = call_wait(call, is_delivered, NULL, "waiting for delivered");
+    session->flush_open = false;
+    return delivered;
+}
+
+static bool await_level(struct call *call, enum steprelay_level level, const char *const *sinks,
+                        size_t sink_count)
+{
+    if (level == STEPRELAY_DELIVERED)
+        return await_delivered(call, sinks, sink_count);
+    if (level != STEPRELAY_DURABLE)
+        return failure(&call->error, ERROR_INVALID,
+                       "level %d is unknown; use STEPRELAY_DURABLE or STEPRELAY_DELIVERED",
+                       (int)level);
+    if (sink_count > 0)
+        return failure(&call->error, ERROR_INVALID,
+                       "sinks play no part in the level durable; flush to delivered, or name none");
+    return await_durable(call);
+}
+
+bool steprelay_flush(struct steprelay *relay, enum steprelay_level level, const char *const *sinks,
+                     size_t sink_count, double timeout, struct steprelay_error *error)
+{
+    struct call call;
+    if (timeout == STEPRELAY_USUAL_TIMEOUT)
+        timeout = relay->options.timeout;
+    return (call_begin(&call, relay, timeout) && await_level(&call, level, sinks, sink_count)) ||
+           call_fail(&call, error);
+}
+
+static bool is_finished(const struct steprelay *relay)
+{
+    return relay_is_inherited(relay) || relay->superseded.kind != ERROR_NONE;
+}
+
+bool relay_finish(struct steprelay *relay, struct steprelay_error *error)
+{
+    struct call call;
+    return is_finished(relay) ||
+           (call_begin(&call, relay, relay->options.timeout) && await_durable(&call)) ||
+           call_give_up(&call, error);
+}
+
+bool steprelay_close(struct steprelay *relay, struct steprelay_error *error)
+{
+    bool durable = !relay || relay_finish(relay, error);
+    steprelay_abandon(relay);
+    return durable;
+}
+
+void steprelay_abandon(struct steprelay *relay)
+{
+    if (!relay || relay_is_inherited(relay))
+        return;
+    session_free(&relay->session);
+    free(relay);
+}
+
+static void catch_up(struct steprelay *relay)
+{
+    if (is_finished(relay))
+        return;
+    session_advance(&relay->session, false);
+    if (session_is_down(&relay->session) && relay->session.queue.count > 0)
+        session_advance(&relay->session, true);
+}
+
+int64_t steprelay_durable_step(struct steprelay *relay)
+{
+    catch_up(relay);
+    return relay_is_inherited(relay) ? STEPRELAY_NO_STEP : session_durable_step(&relay->session);
+}
+
+size_t steprelay_unsent(struct steprelay *relay)
+{
+    catch_up(relay);
+    return is_finished(relay) ? 0 : relay->session.queue.count - relay->session.connection.sent;
+}
+
+const struct steprelay_step *steprelay_dropped(const struct steprelay *relay, size_t *count)
+{
+    *count = relay_is_inherited(relay) ? 0 : relay->dropped_count;
+    return relay->dropped;
+}
+
+uint64_t steprelay_run(const struct steprelay *relay)
+{
+    return relay->session.hello.run.number;
+}
+
+uint64_t steprelay_new_run(void)
+{
+    static _Atomic uint64_t newest;
+    uint64_t before = atomic_load(&newest);
+    uint64_t run;
+    do
+        run = max_u64(clock_wall() / MILLISECOND, before + 1);
+    while (!atomic_compare_exchange_weak(&newest, &before, run));
+    return run;
+}
+
+const char *steprelay_version(void)
+{
+    return STEPRELAY_RELEASE;
+}

@@ -1,0 +1,124 @@
+#include "client/link.h"
+
+#include <errno.h>
+#include <poll.h>
+#include <string.h>
+#include <sys/socket.h>
+#include <sys/un.h>
+#include <unistd.h>
+
+#include "base/clock.h"
+#include "client/fork_guard.h"
+
+enum {
+    RECEIVE_BYTES = 4096
+};
+
+static void explain_failed_connect(const char *path, struct error *error)
+{
+    int code = errno;
+    if (code == ENOENT || code == ECONNREFUSED) {
+        error_set_os(error, "no daemon at %s", path);
+        error_add_remedy(error, "start steprelayd, or name its socket in the socket option or %s",
+                         SOCKET_PATH_VARIABLE);
+        return;
+    }
+    error_set_os(error, "cannot connect to %s", path);
+    if (code == EACCES || code == EPERM) {
+        error->kind = ERROR_DENIED;
+        error_add_remedy(error, "add this user to the socket's group (socket.group in the "
+                                "daemon's config), and let it enter the socket's directory");
+    } else if (code != EAGAIN && code != ENOMEM) {
+        error->kind = ERROR_INVALID;
+        error_add_remedy(error, "give the socket.path of the daemon's config");
+    }
+}
+
+bool link_open(struct link *link, const char *path, struct error *error)
+{
+    struct sockaddr_un address = {.sun_family = AF_UNIX};
+    text_copy(address.sun_path, sizeof address.sun_path, path);
+    fork_guard_begin();
+    link->fd = fork_guard_adopt(socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
+    if (link->fd < 0)
+        return failure_os(error, "cannot make a socket");
+    if (connect(link->fd, (struct sockaddr *)&address, sizeof address) == 0)
+        return true;
+    explain_failed_connect(path, error);
+    link_close(link);
+    return false;
+}
+
+void link_close(struct link *link)
+{
+    fork_guard_close(link->fd);
+    bytes_free(&link->received);
+    *link = CLOSED_LINK;
+}
+
+bool link_send(struct link *link, struct iovec *spans, size_t count, int attached, size_t *sent,
+               struct error *error)
+{
+    _Alignas(struct cmsghdr) char control[CMSG_SPACE(sizeof attached)] = {0};
+    struct msghdr message = {.msg_iov = spans, .msg_iovlen = count};
+    if (attached >= 0) {
+        message.msg_control = control;
+        message.msg_controllen = sizeof control;
+        struct cmsghdr *header = CMSG_FIRSTHDR(&message);
+        header->cmsg_level = SOL_SOCKET;
+        header->cmsg_type = SCM_RIGHTS;
+        header->cmsg_len = CMSG_LEN(sizeof attached);
+        memcpy(CMSG_DATA(header), &attached, sizeof attached);
+    }
+    ssize_t result = TEMP_FAILURE_RETRY(sendmsg(link->fd, &message, MSG_NOSIGNAL));
+    *sent = result < 0 ? 0 : (size_t)result;
+    link->stuck = result < 0 && errno == EAGAIN;
+    link->deaf = result < 0 && (errno == EPIPE || errno == ECONNRESET);
+    return result >= 0 || link->stuck || link->deaf || failure_os(error, "cannot send");
+}
+
+static bool take_message(struct link *link, uint16_t *type, struct scanner *body,
+                         struct error *error)
+{
+    size_t size = link->received.size - link->consumed;
+    if (size < MESSAGE_HEADER_BYTES)
+        return true;
+    const uint8_t *data = link->received.data + link->consumed;
+    struct message_header header;
+    if (!message_header_decode(data, MESSAGE_MAX_BYTES, &header, error))
+        return false;
+    if (header.body_bytes <= size - MESSAGE_HEADER_BYTES) {
+        *type = header.type;
+        *body = scanner_over(data + MESSAGE_HEADER_BYTES, header.body_bytes);
+        link->consumed += MESSAGE_HEADER_BYTES + (size_t)header.body_bytes;
+    }
+    return true;
+}
+
+bool link_receive(struct link *link, uint16_t *type, struct scanner *body, struct error *error)
+{
+    *type = 0;
+    while (take_message(link, type, body, error)) {
+        if (*type != 0)
+            return true;
+        bytes_drop_front(&link->received, link->consumed);
+        link->consumed = 0;
+
+        uint8_t chunk[RECEIVE_BYTES];
+        ssize_t size = TEMP_FAILURE_RETRY(recv(link->fd, chunk, sizeof chunk, 0));
+        if (size < 0)
+            return errno == EAGAIN || failure_os(error, "cannot receive");
+        if (size == 0)
+            return failure(error, ERROR_SYSTEM, "it closed the connection");
+        bytes_put(&link->received, chunk, (size_t)size);
+        if (link->received.failed)
+            return failure_no_memory(error);
+    }
+    return false;
+}
+
+bool link_wait(const struct link *link, uint64_t duration)
+{
+    struct pollfd watched = {.fd = link->fd, .events = link->stuck ? POLLIN | POLLOUT : POLLIN};
+    return poll(&watched, 1, (int)(round_up(duration, MILLISECOND) / MILLISECOND)) >= 0;
+}

@@ -1,0 +1,242 @@
+/* A push: describe the entries, reserve room, copy the arrays, commit. */
+#include <inttypes.h>
+#include <stdlib.h>
+
+#include "base/clock.h"
+#include "client/call.h"
+#include "client/gather.h"
+
+_Static_assert((int)STEPRELAY_INT32 == TYPE_INT32 && (int)STEPRELAY_FLOAT32 == TYPE_FLOAT32 &&
+                   (int)STEPRELAY_FLOAT8_E5M2 == TYPE_FLOAT8_E5M2 &&
+                   (int)STEPRELAY_DENSE == KIND_DENSE && (int)STEPRELAY_SPARSE == KIND_SPARSE,
+               "the public numbers are the protocol's");
+
+enum {
+    PUSH_OFFSET_AT = MESSAGE_HEADER_BYTES + 8 /* it is known only after the size was checked */
+};
+
+/* An update on its way into the queue. */
+struct draft {
+    struct update update;
+    struct source *sources;
+    struct queued queued;
+    uint64_t checked_at; /* the session's welcome_count when the rules last passed it */
+};
+
+typedef bool describe_function(const void *given, size_t size, struct entry *entry,
+                               struct source *source, struct error *error);
+
+static bool describe_rows(const void *given, size_t size, struct entry *entry,
+                          struct source *source, struct error *error)
+{
+    struct steprelay_rows rows;
+    if (!sized_copy(&rows, sizeof rows, given, size, "steprelay_rows", error))
+        return false;
+    *entry = (struct entry){
+        .id = rows.id,
+        .name = rows.name ? rows.name : "",
+        .key_type = (enum element_type)rows.key_type,
+        .value_type = (enum element_type)rows.value_type,
+        .dimensions = 2,
+        .shape = {rows.count, rows.width},
+    };
+    *source = (struct source){rows.keys, rows.key_strides, rows.key_offset, rows.values,
+                              rows.value_strides};
+    return true;
+}
+
+static bool describe_tensor(const void *given, size_t size, struct entry *entry,
+                            struct source *source, struct error *error)
+{
+    struct steprelay_tensor tensor;
+    if (!sized_copy(&tensor, sizeof tensor, given, size, "steprelay_tensor", error))
+        return false;
+    if (tensor.dimensions > 0 && !tensor.shape)
+        return failure(error, ERROR_INVALID,
+                       "tensor %" PRId64 " has %zu dimensions, but its shape is NULL; point it at "
+                       "their lengths",
+                       tensor.id, tensor.dimensions);
+    *entry = (struct entry){
+        .id = tensor.id,
+        .name = tensor.name ? tensor.name : "",
+        .value_type = (enum element_type)tensor.type,
+        .dimensions = (uint32_t)min_u64(tensor.dimensions, UINT32_MAX),
+    };
+    for (size_t axis = 0; axis < min_u64(tensor.dimensions, ENTRY_MAX_DIMENSIONS); axis++)
+        entry->shape[axis] = tensor.shape[axis];
+    *source = (struct source){.values = tensor.values, .value_strides = tensor.strides};
+    return true;
+}
+
+static bool check_sources(const struct draft *draft, struct error *error)
+{
+    for (uint32_t i = 0; i < draft->update.entry_count; i++) {
+        const struct entry *entry = &draft->update.entries[i];
+        bool lacks_keys = !draft->sources[i].keys && entry_keys_bytes(entry) > 0;
+        if (lacks_keys || (!draft->sources[i].values && entry_values_bytes(entry) > 0)) {
+            error_set(error, ERROR_INVALID, "%s is NULL; point it at the array",
+                      lacks_keys ? "keys" : "values");
+            entry_add_context(&draft->update, entry, error);
+            return false;
+        }
+    }
+    return true;
+}
+
+static bool describe(struct draft *draft, describe_function *describe_entry, const uint8_t *given,
+                     size_t count, size_t entry_size, struct error *error)
+{
+    struct update *update = &draft->update;
+    update->entry_count = (uint32_t)min_u64(count, UINT32_MAX);
+    if (count > UPDATE_MAX_ENTRIES) {
+        (void)update_check(update, error); /* for its message: it stops before the entries */
+        return false;
+    }
+    if (count > 0 && !given)
+        return failure(error, ERROR_INVALID, "the entries are NULL, but their count is %zu", count);
+    update->entries = calloc(count + 1, sizeof *update->entries);
+    draft->sources = calloc(count + 1, sizeof *draft->sources);
+    if (!update->entries || !draft->sources)
+        return failure_no_memory(error);
+    for (size_t i = 0; i < count; i++)
+        if (!describe_entry(given + i * entry_size, entry_size, &update->entries[i],
+                            &draft->sources[i], error))
+            return false;
+    return update_check(update, error) && check_sources(draft, error);
+}
+
+static bool encode(struct call *call, struct draft *draft)
+{
+    struct queued *queued = &draft->queued;
+    push_encode(queued->number, call->relay->options.inline_payloads ? PAYLOAD_INLINE : 0,
+                &draft->update, &queued->message);
+    if (queued->message.failed)
+        return failure_no_memory(&call->error);
+    if (queued->message.size - MESSAGE_HEADER_BYTES <= MESSAGE_MAX_BYTES)
+        return true;
+    return failure(&call->error, ERROR_LIMIT,
+                   "%s step %" PRId64 ": describing its entries takes %zu bytes, and the limit is "
+                   "%" PRIu64 "; send fewer entries or shorter names",
+                   kind_name(queued->kind), queued->step,
+                   queued->message.size - MESSAGE_HEADER_BYTES, MESSAGE_MAX_BYTES);
+}
+
+/* A WELCOME during any wait replaces the rules, so the check is made again after one. */
+static bool admit(struct session *session, struct draft *draft, struct error *error)
+{
+    if (draft->checked_at == session->welcome_count)
+        return true;
+    draft->checked_at = session->welcome_count;
+    return welcome_admits(&session->welcome, &draft->update, error) &&
+           rules_check(&session->rules, &draft->update, error);
+}
+
+static bool is_settled(struct session *session, void *context)
+{
+    (void)context;
+    return session->connection.welcomed || session_is_down(session);
+}
+
+/* An empty queue always has room, if need be in a new buffer. */
+static bool has_room(struct session *session, void *context)
+{
+    struct queued *queued = context;
+    return is_settled(session, NULL) && !session->connection.journal_wait[0] &&
+           (queue_find_room(&session->queue, session->buffer.size, queued->payload_bytes,
+                            &queued->offset) ||
+            session->queue.count == 0);
+}
+
+static bool fit_buffer(struct call *call, uint64_t payload_bytes)
+{
+    const struct steprelay_options *options = &call->relay->options;
+    struct session *session = &call->relay->session;
+    if (session->buffer.data && payload_bytes <= session->buffer.size)
+        return true;
+    /* With some to spare, so that updates that grow slowly do not each pay for a buffer. */
+    uint64_t size = max_u64(options->buffer_bytes, payload_bytes + payload_bytes / 8);
+    uint64_t began = clock_steady();
+    struct buffer buffer;
+    if (!buffer_create(&buffer, size, !options->inline_payloads, &call->error))
+        return false;
+    session_use_buffer(session, buffer);
+    call->deadline += clock_steady() - began;
+    return true;
+}
+
+/* Gives the place for the payload, or NULL. Nothing has changed until commit. */
+static uint8_t *reserve(struct call *call, struct draft *draft)
+{
+    static const char goal[] = "waiting to push (this update was not taken)";
+    struct session *session = &call->relay->session;
+    struct queued *queued = &draft->queued;
+    queued->number = session->newest_taken + 1;
+    queued->kind = draft->update.kind;
+    queued->step = draft->update.step;
+    queued->payload_bytes = update_payload_bytes(&draft->update);
+    bool ready = encode(call, draft) &&
+                 (session->connection.welcomed || call_wait(call, is_settled, NULL, goal)) &&
+                 admit(session, draft, &call->error) &&
+                 (has_room(session, queued) || call_wait(call, has_room, queued, goal)) &&
+                 admit(session, draft, &call->error) && fit_buffer(call, queued->payload_bytes);
+    if (!ready)
+        return NULL;
+    if (!call->relay->options.inline_payloads)
+        store_le(queued->message.data + PUSH_OFFSET_AT, queued->offset, sizeof queued->offset);
+    return session->buffer.data + queued->offset;
+}
+
+static bool is_sent_or_down(struct session *session, void *context)
+{
+    (void)context;
+    return session->newest_sent > session->newest_taken || session_is_down(session);
+}
+
+static bool commit(struct call *call, struct draft *draft)
+{
+    struct session *session = &call->relay->session;
+    queue_append(&session->queue, &draft->queued);
+    draft->queued.message = (struct bytes){0};
+    if (!call_wait(call, is_sent_or_down, NULL, "sending (this update was not taken)")) {
+        if (!relay_is_inherited(call->relay))
+            session_withdraw(session);
+        return false;
+    }
+    session->newest_taken++;
+    /* If new rules bar it, the daemon's refusal will say so. */
+    if (admit(session, draft, &call->error))
+        rules_accept(&session->rules, &draft->update);
+    return true;
+}
+
+static bool push(struct steprelay *relay, struct draft *draft, describe_function *describe_entry,
+                 const void *entries, size_t count, size_t entry_size, struct steprelay_error *out)
+{
+    struct call call;
+    uint8_t *payload = NULL;
+    if (call_begin(&call, relay, relay->options.timeout) &&
+        describe(draft, describe_entry, entries, count, entry_size, &call.error))
+        payload = reserve(&call, draft);
+    bool taken = payload && gather_payload(&draft->update, draft->sources, payload, &call.error) &&
+                 commit(&call, draft);
+    update_free(&draft->update);
+    free(draft->sources);
+    bytes_free(&draft->queued.message);
+    return taken || call_fail(&call, out);
+}
+
+bool steprelay_push_sparse_sized(struct steprelay *relay, int64_t step,
+                                 const struct steprelay_rows *tables, size_t count,
+                                 size_t entry_size, struct steprelay_error *error)
+{
+    struct draft draft = {.update = {.kind = KIND_SPARSE, .step = step}};
+    return push(relay, &draft, describe_rows, tables, count, entry_size, error);
+}
+
+bool steprelay_push_dense_sized(struct steprelay *relay, int64_t step,
+                                const struct steprelay_tensor *tensors, size_t count,
+                                size_t entry_size, struct steprelay_error *error)
+{
+    struct draft draft = {.update = {.kind = KIND_DENSE, .step = step}};
+    return push(relay, &draft, describe_tensor, tensors, count, entry_size, error);
+}
