@@ -1,0 +1,29 @@
+/* Rows and Tensor objects as the C API's entries. Every call needs the GIL.
+ *
+ * An entry that is already plain is read here, through the buffer protocol. Any other goes to
+ * steprelay._convert, which makes it plain or says what is wrong with it. */
+#pragma once
+
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+#include <steprelay/steprelay.h>
+
+/* Keeps an entry's memory in place while the GIL is released. */
+struct hold {
+    Py_buffer keys;
+    Py_buffer values;
+    PyObject *name;
+};
+
+struct entries {
+    size_t count;
+    struct steprelay_rows *tables;    /* if they are sparse */
+    struct steprelay_tensor *tensors; /* if they are dense */
+    struct hold *holds;
+};
+
+/* Once, when the module loads. Both raise on failure. */
+bool entries_prepare(void);
+/* `step` is for messages. `entries` must be released also after a failure. */
+bool entries_read(struct entries *entries, bool sparse, long long step, PyObject *tuple);
+void entries_release(struct entries *entries);

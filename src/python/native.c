@@ -1,0 +1,359 @@
+/* steprelay._native: a connection of libsteprelay as a Python object. Arguments have been checked
+ * by steprelay._relay. A call takes the connection's lock, then gives up the GIL. */
+#include "python/entries.h"
+
+#include <string.h>
+
+#include "client/call.h"
+
+enum {
+    SIGNAL_CHECK_MICROSECONDS = 100000
+};
+
+struct handle {
+    PyObject head;
+    struct steprelay *relay; /* NULL once closed */
+    PyThread_type_lock lock;
+    unsigned long holder; /* the thread that has the lock, or 0 */
+    int64_t durable_step; /* as of the last call */
+    unsigned long long run;
+};
+
+static PyObject *make_error;
+/* This thread's state, while it is in the library without the GIL. */
+static _Thread_local PyThreadState *parked;
+
+static PyObject *raise_error(const struct steprelay_error *error, const struct steprelay *relay)
+{
+    if (error->code == STEPRELAY_INTERRUPTED && PyErr_Occurred())
+        return NULL; /* a signal handler's exception */
+    size_t count = 0;
+    const struct steprelay_step *steps = relay ? steprelay_dropped(relay, &count) : NULL;
+    PyObject *dropped = PyList_New((Py_ssize_t)count);
+    for (size_t i = 0; dropped && i < count; i++) {
+        PyObject *step = Py_BuildValue("sL", kind_name((enum update_kind)steps[i].kind),
+                                       (long long)steps[i].step);
+        if (step)
+            PyList_SET_ITEM(dropped, (Py_ssize_t)i, step);
+        else
+            Py_CLEAR(dropped);
+    }
+    if (!dropped)
+        return NULL;
+    PyObject *exception = PyObject_CallFunction(make_error, "iysN", error->code, error->message,
+                                                error->reason, dropped);
+    if (exception) {
+        PyErr_SetObject((PyObject *)Py_TYPE(exception), exception);
+        Py_DECREF(exception);
+    }
+    return NULL;
+}
+
+static bool raise_misuse(const char *message)
+{
+    struct steprelay_error error = {.code = STEPRELAY_REFUSED, .reason = "invalid"};
+    text_copy(error.message, sizeof error.message, message);
+    raise_error(&error, NULL);
+    return false;
+}
+
+static bool run_signal_handlers(void *context)
+{
+    (void)context;
+    PyEval_RestoreThread(parked);
+    bool raised = PyErr_CheckSignals() != 0;
+    parked = PyEval_SaveThread();
+    return raised;
+}
+
+/* The library touches nothing in a forked child, and the lock's holder may not exist there. */
+static bool is_inherited(const struct handle *self)
+{
+    return self->relay && relay_is_inherited(self->relay);
+}
+
+static bool try_lock(struct handle *self)
+{
+    if (!is_inherited(self) && !PyThread_acquire_lock(self->lock, NOWAIT_LOCK))
+        return false;
+    self->holder = PyThread_get_thread_ident();
+    return true;
+}
+
+static bool lock(struct handle *self)
+{
+    if (try_lock(self))
+        return true;
+    if (self->holder == PyThread_get_thread_ident())
+        return raise_misuse("the relay was called from a signal handler that interrupted another "
+                            "of its calls; raise an exception or set a flag there instead");
+    for (;;) {
+        PyThreadState *state = PyEval_SaveThread();
+        PyLockStatus status = PyThread_acquire_lock_timed(self->lock, SIGNAL_CHECK_MICROSECONDS, 1);
+        PyEval_RestoreThread(state);
+        if (status == PY_LOCK_ACQUIRED)
+            break;
+        if (PyErr_CheckSignals() != 0)
+            return false;
+    }
+    self->holder = PyThread_get_thread_ident();
+    return true;
+}
+
+static void unlock(struct handle *self)
+{
+    if (is_inherited(self))
+        return;
+    if (self->relay)
+        self->durable_step = session_durable_step(&self->relay->session);
+    self->holder = 0;
+    PyThread_release_lock(self->lock);
+}
+
+/* On success the caller has the lock and not the GIL, until end_call. */
+static bool begin_call(struct handle *self)
+{
+    static const char closed[] = "the relay is closed; connect again";
+    if (!self->relay)
+        return raise_misuse(closed);
+    if (!lock(self))
+        return false;
+    if (!self->relay) {
+        unlock(self);
+        return raise_misuse(closed);
+    }
+    parked = PyEval_SaveThread();
+    return true;
+}
+
+static PyObject *end_call(struct handle *self, bool done, const struct steprelay_error *error)
+{
+    PyEval_RestoreThread(parked);
+    if (!done)
+        raise_error(error, self->relay);
+    unlock(self);
+    return done ? Py_BuildValue("") : NULL;
+}
+
+static PyObject *connection_new(PyTypeObject *type, PyObject *arguments, PyObject *keywords)
+{
+    (void)keywords;
+    struct steprelay_options options = STEPRELAY_OPTIONS_INIT;
+    const char *stream;
+    long long start_step, start_run, run, buffer_bytes;
+    int inline_payloads;
+    PyObject *socket;
+    if (!PyArg_ParseTuple(arguments, "sOdLLLLp", &stream, &socket, &options.timeout, &start_step,
+                          &start_run, &run, &buffer_bytes, &inline_payloads))
+        return NULL;
+    if (socket != Py_None && !PyArg_Parse(socket, "y", &options.socket))
+        return NULL;
+    options.start_step = start_step;
+    options.start_run = (uint64_t)start_run;
+    options.run = (uint64_t)run;
+    options.buffer_bytes = (uint64_t)buffer_bytes;
+    options.inline_payloads = inline_payloads;
+    options.interrupted = run_signal_handlers;
+
+    struct handle *self = (struct handle *)type->tp_alloc(type, 0);
+    if (!self)
+        return NULL;
+    self->lock = PyThread_allocate_lock();
+    if (!self->lock) {
+        Py_DECREF(self);
+        return PyErr_NoMemory();
+    }
+    struct steprelay_error error;
+    parked = PyEval_SaveThread();
+    self->relay = steprelay_connect(stream, &options, &error);
+    PyEval_RestoreThread(parked);
+    if (!self->relay) {
+        Py_DECREF(self);
+        return raise_error(&error, NULL);
+    }
+    self->run = steprelay_run(self->relay);
+    self->durable_step = steprelay_durable_step(self->relay);
+    return &self->head;
+}
+
+static void connection_dealloc(PyObject *object)
+{
+    struct handle *self = (struct handle *)object;
+    PyTypeObject *type = Py_TYPE(object);
+    if (self->lock && !is_inherited(self))
+        PyThread_free_lock(self->lock);
+    steprelay_abandon(self->relay);
+    type->tp_free(object);
+    Py_DECREF(type);
+}
+
+static PyObject *connection_push(PyObject *object, PyObject *arguments)
+{
+    struct handle *self = (struct handle *)object;
+    int sparse;
+    long long step;
+    PyObject *tuple;
+    if (!PyArg_ParseTuple(arguments, "pLO!", &sparse, &step, &PyTuple_Type, &tuple))
+        return NULL;
+    struct entries entries;
+    PyObject *result = NULL;
+    if (entries_read(&entries, sparse, step, tuple) && begin_call(self)) {
+        struct steprelay_error error;
+        bool done =
+            sparse
+                ? steprelay_push_sparse(self->relay, step, entries.tables, entries.count, &error)
+                : steprelay_push_dense(self->relay, step, entries.tensors, entries.count, &error);
+        result = end_call(self, done, &error);
+    }
+    entries_release(&entries);
+    return result;
+}
+
+static PyObject *connection_flush(PyObject *object, PyObject *arguments)
+{
+    struct handle *self = (struct handle *)object;
+    int delivered;
+    PyObject *sinks;
+    double timeout;
+    if (!PyArg_ParseTuple(arguments, "pO!d", &delivered, &PyTuple_Type, &sinks, &timeout))
+        return NULL;
+    /* The library refuses a longer list before it reads any of it. */
+    const char *names[STREAM_MAX_SINKS];
+    size_t count = (size_t)PyTuple_GET_SIZE(sinks);
+    for (size_t i = 0; i < min_u64(count, COUNT_OF(names)); i++)
+        if (!PyArg_Parse(PyTuple_GET_ITEM(sinks, i), "s", &names[i]))
+            return NULL;
+    if (!begin_call(self))
+        return NULL;
+    struct steprelay_error error;
+    enum steprelay_level level = delivered ? STEPRELAY_DELIVERED : STEPRELAY_DURABLE;
+    return end_call(self, steprelay_flush(self->relay, level, names, count, timeout, &error),
+                    &error);
+}
+
+static PyObject *connection_set_timeout(PyObject *object, PyObject *arguments)
+{
+    struct handle *self = (struct handle *)object;
+    double timeout;
+    if (!PyArg_ParseTuple(arguments, "d", &timeout) || !begin_call(self))
+        return NULL;
+    struct steprelay_error error;
+    return end_call(self, steprelay_set_timeout(self->relay, timeout, &error), &error);
+}
+
+static PyObject *connection_close(PyObject *object, PyObject *unused)
+{
+    (void)unused;
+    struct handle *self = (struct handle *)object;
+    if (!self->relay || is_inherited(self))
+        Py_RETURN_NONE;
+    if (!lock(self))
+        return NULL;
+    bool done = true;
+    if (self->relay) {
+        struct steprelay_error error;
+        parked = PyEval_SaveThread();
+        done = relay_finish(self->relay, &error);
+        PyEval_RestoreThread(parked);
+        if (!done)
+            raise_error(&error, self->relay);
+        self->durable_step = steprelay_durable_step(self->relay);
+        steprelay_abandon(self->relay);
+        self->relay = NULL;
+    }
+    unlock(self);
+    return done ? Py_BuildValue("") : NULL;
+}
+
+/* It must not wait, so during another thread's call it gives what was last known. */
+static PyObject *connection_durable_step(PyObject *object, PyObject *unused)
+{
+    (void)unused;
+    struct handle *self = (struct handle *)object;
+    if (self->relay && try_lock(self)) {
+        self->durable_step = steprelay_durable_step(self->relay);
+        unlock(self);
+    }
+    return PyLong_FromLongLong(self->durable_step);
+}
+
+static PyObject *connection_unsent(PyObject *object, PyObject *unused)
+{
+    (void)unused;
+    struct handle *self = (struct handle *)object;
+    size_t count = 0;
+    if (self->relay && try_lock(self)) {
+        count = steprelay_unsent(self->relay);
+        unlock(self);
+    }
+    return PyLong_FromSize_t(count);
+}
+
+static PyObject *connection_run(PyObject *object, PyObject *unused)
+{
+    (void)unused;
+    return PyLong_FromUnsignedLongLong(((struct handle *)object)->run);
+}
+
+static PyObject *new_run(PyObject *module, PyObject *unused)
+{
+    (void)module;
+    (void)unused;
+    return PyLong_FromUnsignedLongLong(steprelay_new_run());
+}
+
+static PyMethodDef connection_methods[] = {
+    {"push", connection_push, METH_VARARGS, NULL},
+    {"flush", connection_flush, METH_VARARGS, NULL},
+    {"set_timeout", connection_set_timeout, METH_VARARGS, NULL},
+    {"close", connection_close, METH_NOARGS, NULL},
+    {"durable_step", connection_durable_step, METH_NOARGS, NULL},
+    {"unsent", connection_unsent, METH_NOARGS, NULL},
+    {"run", connection_run, METH_NOARGS, NULL},
+    {0},
+};
+
+static PyType_Slot connection_slots[] = {
+    {Py_tp_new, connection_new},
+    {Py_tp_dealloc, connection_dealloc},
+    {Py_tp_methods, connection_methods},
+    {0},
+};
+
+static PyType_Spec connection_spec = {
+    .name = "steprelay._native.Connection",
+    .basicsize = sizeof(struct handle),
+    .flags = Py_TPFLAGS_DEFAULT,
+    .slots = connection_slots,
+};
+
+static PyMethodDef functions[] = {{"new_run", new_run, METH_NOARGS, NULL}, {0}};
+
+static struct PyModuleDef definition = {
+    PyModuleDef_HEAD_INIT,
+    .m_name = "steprelay._native",
+    .m_size = -1,
+    .m_methods = functions,
+};
+
+/* Before Python 3.9, PyMODINIT_FUNC does not export. */
+STEPRELAY_API PyObject *PyInit__native(void);
+
+PyObject *PyInit__native(void)
+{
+    PyObject *errors = PyImport_ImportModule("steprelay._errors");
+    if (!errors)
+        return NULL;
+    make_error = PyObject_GetAttrString(errors, "from_library");
+    Py_DECREF(errors);
+    PyObject *module = make_error && entries_prepare() ? PyModule_Create(&definition) : NULL;
+    if (!module)
+        return NULL;
+    PyObject *type = PyType_FromSpec(&connection_spec);
+    if (!type || PyModule_AddStringConstant(module, "version", steprelay_version()) != 0 ||
+        PyModule_AddObject(module, "Connection", type) != 0) {
+        Py_XDECREF(type);
+        Py_CLEAR(module);
+    }
+    return module;
+}

@@ -1,0 +1,20 @@
+"""Push incremental model updates to the steprelay daemon, at the cost of one copy."""
+
+from ._entries import Rows, Tensor
+from ._errors import Error, Gap, Refused, Superseded, Timeout
+from ._native import version as __version__
+from ._relay import Relay, connect, new_run
+
+__all__ = [
+    "Error",
+    "Gap",
+    "Refused",
+    "Relay",
+    "Rows",
+    "Superseded",
+    "Tensor",
+    "Timeout",
+    "__version__",
+    "connect",
+    "new_run",
+]
