@@ -2,6 +2,7 @@
 # Check a change with `steprelayd --config FILE --check`, and apply it with
 # `systemctl reload steprelay`. configuration.md in the manual describes every key.
 
+# Under systemd, steprelay.socket decides these three: see `systemctl edit steprelay.socket`.
 socket:
   path: /run/steprelay/relay.sock
   # Members of the socket's group may push. It is the daemon's own group unless one is named.

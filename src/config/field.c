@@ -73,9 +73,9 @@ bool field_require(struct field field, const char *example, struct error *error)
 static bool refuse_key(struct field field, const char *const *keys, struct error *error)
 {
     error_set(error, ERROR_INVALID, "unknown key");
-    if (strstr(field.key, "\xC2\xA0"))
+    if (strstr(field.key, NO_BREAK_SPACE))
         error_add_remedy(error, "it holds a no-break space: retype the line");
-    else if (strstr(field.key, "\xEF\xBB\xBF"))
+    else if (strstr(field.key, BYTE_ORDER_MARK))
         error_add_remedy(error, "it holds a byte-order mark, as joined files do: retype the line");
     else if (strpbrk(field.key, ":="))
         error_add_remedy(error, "write `key: value` with a space after the colon, and put quotes "
@@ -92,6 +92,8 @@ bool field_check_map(struct field field, const char *const *keys, struct error *
     if (field.node->type == NODE_LIST)
         return field_failure(field, error,
                              "is a list; write `key: value` lines, without a dash before them");
+    if (field.node->type == NODE_TEXT && strstr(field.node->text, NO_BREAK_SPACE))
+        return field_failure(field, error, "holds a no-break space; retype it");
     if (field.node->type == NODE_TEXT)
         return field_failure(field, error,
                              "is plain text; write `key: value` lines, with a space after each "
@@ -126,7 +128,7 @@ bool field_text(struct field field, const char **out, struct error *error)
                                  "line, and in single quotes if it has a backslash");
     if (text_after(text, "\u201C") || text_after(text, "\u2018") || text_after(text, "\u201E"))
         return field_failure(field, error, "starts with a curly quote; use straight quotes");
-    if (text_after(text, "\u00A0") || text_ends_with(text, "\u00A0"))
+    if (text_after(text, NO_BREAK_SPACE) || text_ends_with(text, NO_BREAK_SPACE))
         return field_failure(field, error, "has a no-break space at one end; retype the line");
     *out = text;
     return true;

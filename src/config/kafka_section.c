@@ -15,7 +15,6 @@
 #define SECRET_MAX_BYTES (256 * KIB)
 /* librdkafka's limit is 1,000,000,000 bytes, and a record's key and headers count toward it. */
 #define FRAME_MAX_BYTES (900 * MIB)
-#define UTF8_BOM "\xEF\xBB\xBF"
 
 enum {
     TOPIC_MAX_BYTES = 249,
@@ -119,8 +118,8 @@ static bool take_secret(struct field field, struct bytes *content, char **value,
                              "the file holds a NUL byte, as UTF-16 does; save it as UTF-8 text");
     if (text_ends_with(text, "\n"))
         text[size - (text_ends_with(text, "\r\n") ? 2 : 1)] = '\0';
-    if (text_after(text, UTF8_BOM))
-        text += strlen(UTF8_BOM);
+    if (text_after(text, BYTE_ORDER_MARK))
+        text += strlen(BYTE_ORDER_MARK);
     if (!*text)
         return field_failure(field, error, "the file is empty; write the secret into it");
     *value = alloc_text(text);

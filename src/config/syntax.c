@@ -2,6 +2,10 @@
 
 #include <string.h>
 
+#include "base/bytes.h"
+#include "base/text.h"
+#include "config/tree.h"
+
 enum {
     LINE_BYTES = 1024
 };
@@ -19,13 +23,31 @@ static void copy_line(const char *text, size_t size, size_t line, char out[LINE_
     out[length] = '\0';
 }
 
+static size_t line_at(const char *text, size_t offset)
+{
+    size_t line = 0;
+    for (size_t i = 0; i < offset; i++)
+        line += text[i] == '\n';
+    return line;
+}
+
+/* It looks like a space, and the parser stumbles only some lines later. */
+static void point_at_no_break_space(const char *text, size_t size, size_t last_line,
+                                    struct error *error)
+{
+    const char *found = memmem(text, size, NO_BREAK_SPACE, strlen(NO_BREAK_SPACE));
+    size_t line = found ? line_at(text, (size_t)(found - text)) : SIZE_MAX;
+    if (line <= last_line)
+        error_add_remedy(error, "line %zu holds a no-break space: retype it", line + 1);
+}
+
 static const char *remedy_for(const yaml_parser_t *parser, const char *line)
 {
     const char *context = parser->context ? parser->context : "";
     if (line[strspn(line, " -")] == '\t' || strstr(parser->problem, "tab character"))
         return "the line is indented with a tab, which YAML forbids: indent with spaces";
-    if (strstr(line, "\xC2\xA0"))
-        return "the line holds a no-break space, as text copied from a web page does: retype it";
+    if (text_after(line, "```"))
+        return "the line is a Markdown fence: remove it, and the one that closes it";
     if (strstr(context, "alias"))
         return "put quotes around text that starts with *, as in \"*\"";
     if (strstr(context, "flow") && strstr(line, "{stream}"))
@@ -45,9 +67,7 @@ void syntax_explain(const yaml_parser_t *parser, const char *file, const char *t
         return;
     }
     if (parser->error == YAML_READER_ERROR) {
-        size_t line = 1;
-        for (size_t i = 0; i < parser->problem_offset && i < size; i++)
-            line += text[i] == '\n';
+        size_t line = line_at(text, min_u64(parser->problem_offset, size)) + 1;
         error_set(error, ERROR_INVALID, "%s:%zu: %s; save the file as UTF-8 text", file, line,
                   parser->problem);
         return;
@@ -59,5 +79,6 @@ void syntax_explain(const yaml_parser_t *parser, const char *file, const char *t
     if (parser->context && parser->context_mark.line != parser->problem_mark.line)
         error_add_remedy(error, "that was %s from line %zu", parser->context,
                          parser->context_mark.line + 1);
+    point_at_no_break_space(text, size, parser->problem_mark.line, error);
     error_add_remedy(error, "%s", remedy_for(parser, line));
 }

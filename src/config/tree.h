@@ -6,6 +6,8 @@
 #include "base/error.h"
 
 #define CONFIG_MAX_BYTES MIB
+#define NO_BREAK_SPACE "\u00A0"
+#define BYTE_ORDER_MARK "\uFEFF"
 
 enum {
     TREE_MAX_DEPTH = 16,
