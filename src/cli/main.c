@@ -14,6 +14,8 @@
 static const struct command *const commands[] = {
     &status_command,
     &sink_command,
+    &push_command,
+    &inspect_command,
 };
 
 #define SOCKET_HELP                                                                                \

@@ -8,6 +8,7 @@
 #include <wchar.h>
 
 #include "base/alloc.h"
+#include "base/json.h"
 #include "base/text.h"
 
 #define ERASE_LINE "\r\033[K"
@@ -73,8 +74,7 @@ void print_line(FILE *out, const char *format, ...)
 
 void print_json(struct json_object *value)
 {
-    const char *text = alloc_checked((void *)json_object_to_json_string_ext(
-        value, JSON_C_TO_STRING_PLAIN | JSON_C_TO_STRING_NOSLASHESCAPE));
+    const char *text = alloc_checked((void *)json_object_to_json_string_ext(value, JSON_COMPACT));
     /* json-c escapes only the controls below a space, and passes broken UTF-8 on. */
     const char *pending = text;
     while (*text) {

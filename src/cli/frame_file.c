@@ -1,0 +1,129 @@
+#include "cli/frame_file.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <libgen.h>
+#include <signal.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include "base/alloc.h"
+#include "base/checksum.h"
+#include "base/file.h"
+#include "base/text.h"
+
+static void end_on_lost_page(int number)
+{
+    static const char message[] = "steprelay: a frame's file shrank or failed while it was read\n";
+    (void)number;
+    (void)!write(STDERR_FILENO, message, sizeof message - 1);
+    _exit(EXIT_FAILURE);
+}
+
+static bool map(struct frame_file *file, int fd, struct error *error)
+{
+    struct stat status;
+    if (fd < 0 || fstat(fd, &status) != 0)
+        return failure_os(error, "cannot open it");
+    if (!S_ISREG(status.st_mode))
+        return failure(error, ERROR_INVALID, "it is %s; name a frame's file",
+                       S_ISDIR(status.st_mode) ? "a directory" : "a pipe or a device");
+    if (status.st_size == 0)
+        return true;
+    signal(SIGBUS, end_on_lost_page);
+    void *data = mmap(NULL, (size_t)status.st_size, PROT_READ, MAP_PRIVATE, fd, 0);
+    if (data == MAP_FAILED)
+        return failure_os(error, "cannot map it");
+    file->data = data;
+    file->size = (uint64_t)status.st_size;
+    return true;
+}
+
+bool frame_file_open(struct frame_file *file, const char *path, const struct frame_layout *layout,
+                     struct error *error)
+{
+    *file = (struct frame_file){.path = path};
+    int fd = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK | O_NOCTTY);
+    bool mapped = map(file, fd, error);
+    if (fd >= 0)
+        close(fd);
+    if (!mapped)
+        return false;
+    if (easyrec_parse_header(file->data, file->size, layout, &file->update, error))
+        return true;
+    if (text_ends_with(path, FLAG_SUFFIX))
+        return failure(error, ERROR_INVALID,
+                       "it is a frame's flag; name the file without " FLAG_SUFFIX);
+    return false;
+}
+
+char *folder_of(const char *path)
+{
+    char *copy = alloc_text(path);
+    char *folder = alloc_text(dirname(copy));
+    free(copy);
+    return folder;
+}
+
+static bool describes(const struct update *content, const struct update *header)
+{
+    if (content->kind != header->kind || content->step != header->step ||
+        content->entry_count != header->entry_count)
+        return false;
+    for (uint32_t i = 0; i < content->entry_count; i++) {
+        const struct entry *entry = &content->entries[i];
+        uint64_t count = content->kind == KIND_SPARSE ? entry->shape[0] : entry_elements(entry);
+        if (entry->id != header->entries[i].id || count != header->entries[i].shape[0] ||
+            entry->value_type != TYPE_FLOAT32)
+            return false;
+    }
+    return true;
+}
+
+static bool adopt(struct frame_file *file, const struct bytes *text, struct error *error)
+{
+    struct update content;
+    if (!manifest_decode(text->size ? (const char *)text->data : "", text->size, &file->manifest,
+                         &content, error))
+        return false;
+    if (file->manifest.frame_bytes != file->size || !describes(&content, &file->update) ||
+        file->manifest.frame_checksum != checksum_of(file->data, file->size, 0)) {
+        update_free(&content);
+        return failure(error, ERROR_DAMAGED,
+                       "the frame is not the one that the sink wrote, so it was damaged or "
+                       "replaced since");
+    }
+    update_free(&file->update);
+    file->update = content;
+    file->has_manifest = true;
+    return true;
+}
+
+bool frame_file_use_manifest(struct frame_file *file, struct error *error)
+{
+    const char *slash = strrchr(file->path, '/');
+    const char *name = slash ? slash + 1 : file->path;
+    struct frame_name parsed;
+    if (!frame_name_parse(name, &parsed))
+        return true;
+    char manifest[PATH_MAX];
+    text_format(manifest, sizeof manifest, SINK_FOLDER "/manifests/%s.json", name);
+    char *folder = folder_of(file->path);
+    struct bytes text = {0};
+    bool usable = file_load(folder, manifest, MANIFEST_MAX_BYTES, &text, error)
+                      ? adopt(file, &text, error) || failure_in(error, "%s", manifest)
+                      : error->os_code == ENOENT;
+    bytes_free(&text);
+    free(folder);
+    return usable;
+}
+
+void frame_file_close(struct frame_file *file)
+{
+    if (file->data)
+        munmap((void *)file->data, file->size);
+    update_free(&file->update);
+    *file = (struct frame_file){0};
+}

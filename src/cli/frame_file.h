@@ -1,0 +1,28 @@
+/* A frame on disk, mapped into memory. Errors leave naming the file to the caller. */
+#pragma once
+
+#include "format/easyrec_parse.h"
+#include "format/manifest.h"
+
+/* What a directory sink keeps beside its frames. */
+#define SINK_FOLDER ".steprelay"
+
+struct frame_file {
+    const char *path;
+    const uint8_t *data;
+    uint64_t size;
+    struct update update; /* its arrays are not attached yet */
+    bool has_manifest;
+    struct manifest manifest;
+};
+
+/* Reads the header. `file` borrows `path`, and is the caller's to close, also after a failure. */
+bool frame_file_open(struct frame_file *file, const char *path, const struct frame_layout *layout,
+                     struct error *error);
+/* Takes the shapes, types and names from the sink's manifest, if there is one. It fails, and
+ * changes nothing, if the manifest is that of other bytes. */
+bool frame_file_use_manifest(struct frame_file *file, struct error *error);
+void frame_file_close(struct frame_file *file);
+
+/* The directory that holds `path`, allocated. */
+char *folder_of(const char *path);

@@ -1,0 +1,267 @@
+#include <inttypes.h>
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/alloc.h"
+#include "base/json.h"
+#include "base/text.h"
+#include "cli/frame_file.h"
+#include "cli/layout.h"
+#include "cli/output.h"
+#include "config/words.h"
+
+enum {
+    USUAL_ROWS = 10,
+    TENSOR_ROW_VALUES = 8,
+    /* json-c holds a whole document in memory, at about 100 bytes a number. */
+    JSON_MAX_VALUES = 2000000,
+    SHAPE_BYTES = 200
+};
+
+struct view {
+    struct frame_file file;
+    bool has_arrays;
+    const char *widths_from; /* NULL if none are known or needed */
+    uint64_t max_rows;       /* of each entry */
+};
+
+/* A tensor is shown as rows too. */
+static uint64_t row_width(const struct entry *entry)
+{
+    return entry->key_type == TYPE_NONE ? TENSOR_ROW_VALUES : entry->shape[1];
+}
+
+static uint64_t values_shown(const struct view *view, const struct entry *entry)
+{
+    return min_u64(entry_elements(entry), view->max_rows * row_width(entry));
+}
+
+static int64_t key_at(const struct entry *entry, uint64_t row)
+{
+    uint64_t size = type_size(entry->key_type);
+    uint64_t bits = load_le(entry->keys + row * size, size);
+    return entry->key_type == TYPE_INT32 ? (int32_t)bits : (int64_t)bits;
+}
+
+/* `out` gets the fewest digits that read back as the same float32. */
+static float value_at(const struct entry *entry, uint64_t index, char out[QUANTITY_BYTES])
+{
+    float value;
+    memcpy(&value, entry->values + index * sizeof value, sizeof value);
+    for (int digits = 6; digits <= 9; digits++) {
+        text_format(out, QUANTITY_BYTES, "%.*g", digits, isnan(value) ? NAN : value);
+        if (strtof(out, NULL) == value)
+            break;
+    }
+    return value;
+}
+
+static void print_entries(const struct update *update)
+{
+    bool sparse = update->kind == KIND_SPARSE;
+    const char *const titles[] = {"ID", sparse ? "ROWS" : "VALUES", sparse ? "WIDTH" : "SHAPE",
+                                  sparse ? "KEYS" : "", "NAME"};
+    struct table table = {.columns = COUNT_OF(titles)};
+    for (size_t i = 0; i < COUNT_OF(titles); i++)
+        table_add(&table, "%s", titles[i]);
+    for (uint32_t i = 0; i < update->entry_count; i++) {
+        const struct entry *entry = &update->entries[i];
+        bool known = !sparse || entry->shape[1] > 0;
+        char shape[SHAPE_BYTES] = "";
+        for (uint32_t d = sparse; d < entry->dimensions; d++)
+            text_format(shape + strlen(shape), sizeof shape - strlen(shape), "%s%" PRIu64,
+                        *shape ? "x" : "", entry->shape[d]);
+        table_add(&table, "%" PRId64, entry->id);
+        table_add(&table, "%" PRIu64, sparse ? entry->shape[0] : entry_elements(entry));
+        table_add(&table, "%s", known ? (*shape ? shape : "scalar") : "?");
+        table_add(&table, "%s", sparse ? (known ? type_name(entry->key_type) : "?") : "");
+        table_add(&table, "%s", *entry->name ? entry->name : "-");
+    }
+    putchar('\n');
+    table_finish(&table);
+}
+
+static void print_rows(const struct view *view, const struct entry *entry)
+{
+    bool sparse = entry->key_type != TYPE_NONE;
+    uint64_t width = row_width(entry);
+    uint64_t shown = values_shown(view, entry);
+    if (shown == 0)
+        return;
+    printf("\n%s %" PRId64, sparse ? "table" : "tensor", entry->id);
+    for (uint64_t i = 0; i < shown && !ferror(stdout); i++) {
+        if (i % width == 0 && sparse)
+            printf("\n  %" PRId64 ":", key_at(entry, i / width));
+        else if (i % width == 0)
+            printf("\n  [%" PRIu64 "]", i);
+        char text[QUANTITY_BYTES];
+        value_at(entry, i, text);
+        printf(" %s", text);
+    }
+    putchar('\n');
+    uint64_t rest = (entry_elements(entry) - shown) / (sparse ? width : 1);
+    if (rest)
+        printf("  ... %" PRIu64 " more %s%s (--rows all)\n", rest, sparse ? "row" : "value",
+               plural(rest));
+}
+
+static void print_text(const struct view *view)
+{
+    const struct frame_file *file = &view->file;
+    const struct update *update = &file->update;
+    print_line(stdout, "%s: %s update of step %" PRId64 ", %" PRIu32 " %s, %" PRIu64 " bytes",
+               file->path, kind_name(update->kind), update->step, update->entry_count,
+               update->entry_count == 1 ? "entry" : "entries", file->size);
+    if (file->has_manifest)
+        print_line(stdout, "from its manifest: run %" PRIu64 ", sequence %" PRIu64 ", host %s",
+                   file->manifest.run.number, file->manifest.sequence, file->manifest.origin.host);
+    print_entries(update);
+    for (uint32_t i = 0; view->has_arrays && i < update->entry_count; i++)
+        print_rows(view, &update->entries[i]);
+}
+
+static struct json_object *values_json(const struct entry *entry, uint64_t first, uint64_t count)
+{
+    struct json_object *list = alloc_checked(json_object_new_array_ext((int)count + 1));
+    for (uint64_t i = first; i < first + count; i++) {
+        char text[QUANTITY_BYTES];
+        float value = value_at(entry, i, text);
+        /* JSON has no number for nan and inf. */
+        json_object_array_add(list,
+                              alloc_checked(isfinite(value) ? json_object_new_double_s(value, text)
+                                                            : json_object_new_string(text)));
+    }
+    return list;
+}
+
+static struct json_object *entry_json(const struct view *view, const struct entry *entry)
+{
+    struct json_object *object = json_create();
+    bool sparse = entry->key_type != TYPE_NONE;
+    json_add_integer(object, "id", entry->id);
+    json_add_count(object, "count", sparse ? entry->shape[0] : entry_elements(entry));
+    if (*entry->name)
+        json_add_text(object, "name", entry->name);
+    if (!view->has_arrays)
+        return object;
+    uint64_t shown = values_shown(view, entry);
+    if (!sparse) {
+        struct json_object *shape = json_add_array(object, "shape");
+        for (uint32_t d = 0; d < entry->dimensions; d++)
+            json_object_array_add(shape, json_object_new_uint64(entry->shape[d]));
+        json_object_object_add(object, "values", values_json(entry, 0, shown));
+        return object;
+    }
+    uint64_t width = entry->shape[1];
+    json_add_count(object, "width", width);
+    json_add_text(object, "key_type", type_name(entry->key_type));
+    struct json_object *keys = json_add_array(object, "keys");
+    struct json_object *rows = json_add_array(object, "values");
+    for (uint64_t row = 0; row * width < shown; row++) {
+        json_object_array_add(keys, alloc_checked(json_object_new_int64(key_at(entry, row))));
+        json_object_array_add(rows, values_json(entry, row * width, width));
+    }
+    return object;
+}
+
+static bool print_as_json(const struct view *view, struct error *error)
+{
+    const struct update *update = &view->file.update;
+    uint64_t values = 0;
+    for (uint32_t i = 0; view->has_arrays && i < update->entry_count; i++)
+        values += values_shown(view, &update->entries[i]);
+    if (values > JSON_MAX_VALUES)
+        return failure(error, ERROR_LIMIT,
+                       "%" PRIu64 " values are more than the %d that --json prints; limit them "
+                       "with --rows N, or use --rows all without --json",
+                       values, JSON_MAX_VALUES);
+    struct json_object *root = json_create();
+    json_add_text(root, "kind", kind_name(update->kind));
+    json_add_integer(root, "step", update->step);
+    json_add_count(root, "bytes", view->file.size);
+    if (view->widths_from)
+        json_add_text(root, "widths_from", view->widths_from);
+    if (view->file.has_manifest) {
+        json_add_count(root, "run", view->file.manifest.run.number);
+        json_add_count(root, "sequence", view->file.manifest.sequence);
+    }
+    struct json_object *entries = json_add_array(root, "entries");
+    for (uint32_t i = 0; i < update->entry_count; i++)
+        json_object_array_add(entries, entry_json(view, &update->entries[i]));
+    print_json(root);
+    json_object_put(root);
+    return true;
+}
+
+/* Widths that are merely unknown leave the header to be shown. Wrong ones are a failure. */
+static bool find_widths(struct view *view, const struct frame_layout *layout, struct error *error)
+{
+    struct frame_file *file = &view->file;
+    if (layout_is_empty(layout) && !frame_file_use_manifest(file, error))
+        print_line(stderr, "steprelay: the manifest is not used: %s", error->text);
+    const struct entry *inferred = easyrec_infer_width(&file->update, file->size);
+    if (inferred)
+        print_line(stderr,
+                   "steprelay: inferred width %" PRIu64 " for table %" PRId64 ", the only one that "
+                   "fits %s keys; if they are not, say so with --key-type",
+                   inferred->shape[1], inferred->id, type_name(inferred->key_type));
+    view->has_arrays = easyrec_attach(&file->update, file->data, file->size, error);
+    if (view->has_arrays && file->update.kind == KIND_SPARSE)
+        view->widths_from = inferred ? "length" : file->has_manifest ? "manifest" : "options";
+    if (view->has_arrays)
+        return true;
+    error_add_remedy(error, LAYOUT_REMEDY);
+    if (!layout_is_empty(layout))
+        return false;
+    print_line(stderr, "steprelay: rows are not shown: %s", error->text);
+    return true;
+}
+
+static bool inspect(const struct arguments *arguments, const struct frame_layout *layout,
+                    struct view *view, struct error *error)
+{
+    if (!frame_file_open(&view->file, arguments->operands[0], layout, error) ||
+        !find_widths(view, layout, error))
+        return false;
+    if (arguments_find(arguments, "json"))
+        return print_as_json(view, error);
+    print_text(view);
+    return true;
+}
+
+static int run(const struct arguments *arguments, struct error *error)
+{
+    if (arguments->operand_count != 1)
+        return usage_failure(error, "name one frame's file");
+    const struct given_option *rows = arguments_find(arguments, "rows");
+    bool all = rows ? strcmp(rows->value, "all") == 0 : arguments_find(arguments, "json") != NULL;
+    struct view view = {.max_rows = all ? INT32_MAX : USUAL_ROWS};
+    struct frame_layout layout;
+    int code = EXIT_SUCCESS;
+    if (!layout_read(arguments, &layout, error) ||
+        (!all && !arguments_number(arguments, "rows", INT32_MAX, &view.max_rows, error))) {
+        code = EXIT_USAGE;
+    } else if (!inspect(arguments, &layout, &view, error)) {
+        error_add_context(error, "%s", arguments->operands[0]);
+        code = EXIT_FAILURE;
+    }
+    frame_file_close(&view.file);
+    free(layout.tables);
+    return code;
+}
+
+const struct command inspect_command = {
+    .name = "inspect",
+    .summary = "print a frame's header, keys and rows",
+    .usage = "[OPTIONS] FILE",
+    .help = "Prints an easyrec frame. Its rows need their widths, which come from the options,\n"
+            "else from the sink's manifest, else from the length if only one width fits.\n\n"
+            "Options:\n" LAYOUT_HELP
+            "  --rows N|all         rows to print of each entry (default: 10; all with --json)\n"
+            "  --json               print JSON\n",
+    .options =
+        (const struct option[]){
+            LAYOUT_OPTIONS, {.name = "rows", .has_arg = required_argument}, {.name = "json"}, {0}},
+    .run = run,
+};
