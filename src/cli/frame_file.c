@@ -2,7 +2,6 @@
 
 #include <errno.h>
 #include <fcntl.h>
-#include <libgen.h>
 #include <signal.h>
 #include <stdlib.h>
 #include <string.h>
@@ -11,8 +10,8 @@
 
 #include "base/alloc.h"
 #include "base/checksum.h"
-#include "base/file.h"
 #include "base/text.h"
+#include "sink/layout.h"
 
 static void end_on_lost_page(int number)
 {
@@ -61,10 +60,8 @@ bool frame_file_open(struct frame_file *file, const char *path, const struct fra
 
 char *folder_of(const char *path)
 {
-    char *copy = alloc_text(path);
-    char *folder = alloc_text(dirname(copy));
-    free(copy);
-    return folder;
+    size_t length = (size_t)(basename(path) - path);
+    return length ? alloc_checked(strndup(path, length > 1 ? length - 1 : 1)) : alloc_text(".");
 }
 
 static bool describes(const struct update *content, const struct update *header)
@@ -92,8 +89,7 @@ static bool adopt(struct frame_file *file, const struct bytes *text, struct erro
         file->manifest.frame_checksum != checksum_of(file->data, file->size, 0)) {
         update_free(&content);
         return failure(error, ERROR_DAMAGED,
-                       "the frame is not the one that the sink wrote, so it was damaged or "
-                       "replaced since");
+                       "it describes other bytes, so the frame was damaged or replaced");
     }
     update_free(&file->update);
     file->update = content;
@@ -103,18 +99,19 @@ static bool adopt(struct frame_file *file, const struct bytes *text, struct erro
 
 bool frame_file_use_manifest(struct frame_file *file, struct error *error)
 {
-    const char *slash = strrchr(file->path, '/');
-    const char *name = slash ? slash + 1 : file->path;
-    struct frame_name parsed;
-    if (!frame_name_parse(name, &parsed))
+    struct frame_name name;
+    if (!frame_name_parse(basename(file->path), &name))
         return true;
-    char manifest[PATH_MAX];
-    text_format(manifest, sizeof manifest, SINK_FOLDER "/manifests/%s.json", name);
+    struct frame_files files = frame_files_of(&name);
+    struct layout layout;
     char *folder = folder_of(file->path);
     struct bytes text = {0};
-    bool usable = file_load(folder, manifest, MANIFEST_MAX_BYTES, &text, error)
-                      ? adopt(file, &text, error) || failure_in(error, "%s", manifest)
-                      : error->os_code == ENOENT;
+    bool usable;
+    if (layout_init(&layout, folder, error) &&
+        file_load(layout.manifests, files.manifest, MANIFEST_MAX_BYTES, &text, error))
+        usable = adopt(file, &text, error) || failure_in(error, "its manifest");
+    else
+        usable = error->os_code == ENOENT;
     bytes_free(&text);
     free(folder);
     return usable;

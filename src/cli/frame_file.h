@@ -4,9 +4,6 @@
 #include "format/easyrec_parse.h"
 #include "format/manifest.h"
 
-/* What a directory sink keeps beside its frames. */
-#define SINK_FOLDER ".steprelay"
-
 struct frame_file {
     const char *path;
     const uint8_t *data;

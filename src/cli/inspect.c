@@ -7,8 +7,8 @@
 #include "base/json.h"
 #include "base/text.h"
 #include "cli/frame_file.h"
-#include "cli/layout.h"
 #include "cli/output.h"
+#include "cli/widths.h"
 #include "config/words.h"
 
 enum {
@@ -54,6 +54,9 @@ static float value_at(const struct entry *entry, uint64_t index, char out[QUANTI
         if (strtof(out, NULL) == value)
             break;
     }
+    /* Many readers take -0 for the integer 0. */
+    if (strcmp(out, "-0") == 0)
+        text_copy(out, QUANTITY_BYTES, "-0.0");
     return value;
 }
 
@@ -198,8 +201,8 @@ static bool print_as_json(const struct view *view, struct error *error)
 static bool find_widths(struct view *view, const struct frame_layout *layout, struct error *error)
 {
     struct frame_file *file = &view->file;
-    if (layout_is_empty(layout) && !frame_file_use_manifest(file, error))
-        print_line(stderr, "steprelay: the manifest is not used: %s", error->text);
+    if (widths_are_absent(layout) && !frame_file_use_manifest(file, error))
+        print_line(stderr, "steprelay: %s: %s", file->path, error->text);
     const struct entry *inferred = easyrec_infer_width(&file->update, file->size);
     if (inferred)
         print_line(stderr,
@@ -211,8 +214,8 @@ static bool find_widths(struct view *view, const struct frame_layout *layout, st
         view->widths_from = inferred ? "length" : file->has_manifest ? "manifest" : "options";
     if (view->has_arrays)
         return true;
-    error_add_remedy(error, LAYOUT_REMEDY);
-    if (!layout_is_empty(layout))
+    error_add_remedy(error, WIDTHS_REMEDY);
+    if (!widths_are_absent(layout))
         return false;
     print_line(stderr, "steprelay: rows are not shown: %s", error->text);
     return true;
@@ -239,7 +242,7 @@ static int run(const struct arguments *arguments, struct error *error)
     struct view view = {.max_rows = all ? INT32_MAX : USUAL_ROWS};
     struct frame_layout layout;
     int code = EXIT_SUCCESS;
-    if (!layout_read(arguments, &layout, error) ||
+    if (!widths_read(arguments, &layout, error) ||
         (!all && !arguments_number(arguments, "rows", INT32_MAX, &view.max_rows, error))) {
         code = EXIT_USAGE;
     } else if (!inspect(arguments, &layout, &view, error)) {
@@ -257,11 +260,11 @@ const struct command inspect_command = {
     .usage = "[OPTIONS] FILE",
     .help = "Prints an easyrec frame. Its rows need their widths, which come from the options,\n"
             "else from the sink's manifest, else from the length if only one width fits.\n\n"
-            "Options:\n" LAYOUT_HELP
+            "Options:\n" WIDTHS_HELP
             "  --rows N|all         rows to print of each entry (default: 10; all with --json)\n"
             "  --json               print JSON\n",
     .options =
         (const struct option[]){
-            LAYOUT_OPTIONS, {.name = "rows", .has_arg = required_argument}, {.name = "json"}, {0}},
+            WIDTHS_OPTIONS, {.name = "rows", .has_arg = required_argument}, {.name = "json"}, {0}},
     .run = run,
 };

@@ -5,9 +5,9 @@
 #include "base/alloc.h"
 #include "base/clock.h"
 #include "base/text.h"
-#include "cli/layout.h"
 #include "cli/output.h"
 #include "cli/push_guard.h"
+#include "cli/widths.h"
 #include "config/words.h"
 
 #define BUFFER_MAX_BYTES (256 * MIB)
@@ -173,7 +173,7 @@ static int run(const struct arguments *arguments, struct error *error)
     struct frame_layout layout;
     struct job job = {arguments->operands[0], STEPRELAY_OPTIONS_INIT, .plan.layout = &layout};
     int code = EXIT_FAILURE;
-    if (!layout_read(arguments, &layout, error) || !read_options(arguments, &job, error))
+    if (!widths_read(arguments, &layout, error) || !read_options(arguments, &job, error))
         code = EXIT_USAGE;
     else if (!push_plan_make(&job.plan, arguments->operands + 1, arguments->operand_count - 1,
                              error))
@@ -192,11 +192,11 @@ const struct command push_command = {
     .help = "Sends easyrec frames in step order, and from a directory those with a .done flag.\n"
             "Every file is checked against the widths before any is sent. Without --width or\n"
             "--key-type, widths come from the manifests that a directory sink writes.\n\n"
-            "Options:\n" LAYOUT_HELP
+            "Options:\n" WIDTHS_HELP
             "  --start-step N       begin a new run from checkpoint N, with the files above N\n"
             "  --wait LEVEL         durable, or delivered (default)\n"
             "  --timeout SECONDS    the longest that one wait may take (default: 60)\n",
-    .options = (const struct option[]){LAYOUT_OPTIONS,
+    .options = (const struct option[]){WIDTHS_OPTIONS,
                                        {.name = "start-step", .has_arg = required_argument},
                                        {.name = "wait", .has_arg = required_argument},
                                        {.name = "timeout", .has_arg = required_argument},

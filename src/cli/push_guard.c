@@ -7,8 +7,8 @@
 #include <unistd.h>
 
 #include "base/alloc.h"
-#include "base/file.h"
 #include "cli/request.h"
+#include "sink/layout.h"
 
 enum {
     LOOKUP_SECONDS = 2
@@ -56,8 +56,8 @@ static bool belongs_to_another_users_sink(const char *folder, const struct stat 
     (void)unused;
     char path[PATH_MAX];
     struct stat status;
-    return text_format(path, sizeof path, "%s/" SINK_FOLDER, folder) && stat(path, &status) == 0 &&
-           status.st_uid != geteuid();
+    return text_format(path, sizeof path, "%s/" LAYOUT_HIDDEN, folder) &&
+           stat(path, &status) == 0 && status.st_uid != geteuid();
 }
 
 /* The first file whose directory matches, also by way of a link to the file. */
@@ -130,10 +130,10 @@ bool push_guard_check(const struct push_plan *plan, const char *stream,
     if (error->kind != ERROR_DENIED)
         return false;
     const char *input = find_input(plan, belongs_to_another_users_sink, NULL);
-    if (input && options->start_step != STEPRELAY_NO_STEP)
+    if (input)
         return failure(error, ERROR_DENIED,
                        "%s lies in a sink's directory, and only root or the daemon's user may ask "
-                       "whether it is one of %s, whose new run would set the file aside; push as "
+                       "whether it is one of %s, which could set the file aside; push as "
                        "one of those, or push a copy of the directory",
                        input, stream);
     return true;

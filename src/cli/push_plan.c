@@ -7,8 +7,8 @@
 #include "base/alloc.h"
 #include "base/file.h"
 #include "base/text.h"
-#include "cli/layout.h"
 #include "cli/output.h"
+#include "cli/widths.h"
 #include "update/rules.h"
 
 struct listing {
@@ -156,12 +156,12 @@ bool push_plan_open(const struct push_plan *plan, const struct planned_frame *fr
         file->update.step != frame->step)
         return failure(error, ERROR_STALE, "%s changed meanwhile; push it once it is at rest",
                        frame->path);
-    if (layout_is_empty(plan->layout) && !frame_file_use_manifest(file, error)) {
+    if (widths_are_absent(plan->layout) && !frame_file_use_manifest(file, error)) {
         error_add_remedy(error, "to send it as it is, give its widths with --width");
         return failure_in(error, "%s", frame->path);
     }
     if (!easyrec_attach(&file->update, file->data, file->size, error)) {
-        error_add_remedy(error, LAYOUT_REMEDY);
+        error_add_remedy(error, WIDTHS_REMEDY);
         return failure_in(error, "%s", frame->path);
     }
     return true;

@@ -100,8 +100,8 @@ static bool apply_merge_key(struct builder *builder, struct node *map, struct er
         return true;
     const struct node *source = found->value;
     builder->line = found->line;
-    size_t at = (size_t)(found - map->members);
-    memmove(&map->members[at], &map->members[at + 1], (--map->count - at) * sizeof *found);
+    size_t after = map->count-- - (size_t)(found - map->members) - 1;
+    memmove((struct member *)found, found + 1, after * sizeof *found);
     if (source->type != NODE_LIST)
         return merge_map(map, source, error);
     for (size_t i = 0; i < source->count; i++)

@@ -4,18 +4,18 @@
 #include "cli/command.h"
 #include "format/easyrec_parse.h"
 
-#define LAYOUT_OPTIONS                                                                             \
+#define WIDTHS_OPTIONS                                                                             \
     {.name = "width", .has_arg = required_argument},                                               \
     {                                                                                              \
         .name = "key-type", .has_arg = required_argument                                           \
     }
-#define LAYOUT_HELP                                                                                \
+#define WIDTHS_HELP                                                                                \
     "  --width [ID=]W       values in a row, of every table or of table ID\n"                      \
     "  --key-type [ID=]T    int32 or int64 (default); both options repeat, and take\n"             \
     "                       lists such as 0=16,1=8\n"
-#define LAYOUT_REMEDY "set widths with --width W or --width ID=W, and keys with --key-type"
+#define WIDTHS_REMEDY "set widths with --width W or --width ID=W, and keys with --key-type"
 
 /* The caller frees `layout->tables`, also after a failure. */
-bool layout_read(const struct arguments *arguments, struct frame_layout *layout,
+bool widths_read(const struct arguments *arguments, struct frame_layout *layout,
                  struct error *error);
-bool layout_is_empty(const struct frame_layout *layout);
+bool widths_are_absent(const struct frame_layout *layout);

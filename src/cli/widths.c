@@ -1,4 +1,4 @@
-#include "cli/layout.h"
+#include "cli/widths.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -51,7 +51,7 @@ static bool read_item(char *item, bool is_width, struct frame_layout *layout, st
     return true;
 }
 
-bool layout_read(const struct arguments *arguments, struct frame_layout *layout,
+bool widths_read(const struct arguments *arguments, struct frame_layout *layout,
                  struct error *error)
 {
     *layout = (struct frame_layout){0};
@@ -71,7 +71,7 @@ bool layout_read(const struct arguments *arguments, struct frame_layout *layout,
     return true;
 }
 
-bool layout_is_empty(const struct frame_layout *layout)
+bool widths_are_absent(const struct frame_layout *layout)
 {
     return layout->table_count == 0 && !layout->others.width &&
            layout->others.key_type == TYPE_NONE;
