@@ -1,5 +1,6 @@
 /* Checks between sinks. Two patterns that meet only for certain names are left to the daemon,
  * which sees those names. */
+#include <fnmatch.h>
 #include <string.h>
 
 #include "base/text.h"
@@ -28,14 +29,13 @@ static bool pattern_clashes(const struct config *config, struct place pattern,
             continue;
         struct error ignored;
         text_format(name, NAME_MAX_BYTES + 1, "%.*s", (int)length, rest);
-        if (!name_check("stream", name, &ignored) ||
-            config_find_stream(config, name) != pattern.stream)
+        if (fnmatch(pattern.stream->name, name, 0) != 0 || !name_check("stream", name, &ignored))
             continue;
         struct sink_config *sink = sink_config_copy(pattern.sink);
         sink_config_fill_in(sink, name);
         bool clashes = clash(sink, other);
         sink_config_free(sink);
-        if (clashes)
+        if (clashes && config_find_stream(config, name) == pattern.stream)
             return true;
     }
     return false;

@@ -13,6 +13,10 @@
     "brokers", "topic", "partition", "max_message_bytes", "replication_factor", "topic_config",    \
         "properties", "property_files"
 
+enum {
+    CONFIG_MAX_SINKS = 2048
+};
+
 static bool read_directory(const struct field *sink, struct directory_config *directory,
                            struct error *error)
 {
@@ -194,11 +198,15 @@ bool streams_read(struct field streams, struct config *config, struct error *err
         return field_failure(streams, error,
                              "there is no stream; add `streams: {ctr: {sinks: %s}}`", SINK_EXAMPLE);
     config->streams = alloc_zeroed(count, sizeof *config->streams);
-    for (size_t i = 0; i < count; i++) {
+    for (size_t i = 0, sinks = 0; i < count; i++) {
         config->stream_count++;
         if (!read_stream(field_member(&streams, i), config->journal.max_bytes, &config->streams[i],
                          error))
             return false;
+        sinks += config->streams[i].sink_count;
+        if (sinks > CONFIG_MAX_SINKS)
+            return field_failure(streams, error, "there are more than %d sinks; use a pattern",
+                                 CONFIG_MAX_SINKS);
     }
     return true;
 }

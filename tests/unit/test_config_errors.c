@@ -162,6 +162,8 @@ START_TEST(everything_has_a_limit)
     expect_refusal_of_many("", "x-#: 1\n", 1025, "", "1024 keys");
     expect_refusal_of_many("x-: [", "&a# 1,", 1025, "]", "1024 anchors");
     expect_refusal_of_many("streams: {s: {sinks: {", "a#: {},", 17, "}}}", "at most 16");
+    expect_refusal_of_many("x-: &a {type: directory, path: /a}\nstreams:\n",
+                           " s#: {sinks: {a: *a, b: *a, c: *a}}\n", 683, "", "2048 sinks");
     expect_refusal_of_many("socket: {path: /", "s", 107, "}", "108 bytes");
     expect_refusal_of_many("journal: {dir: /", "s", 256, "}", "longer than 255");
 }
