@@ -34,6 +34,10 @@ class Gap(Error):
     """A sink's history lacks updates that were asked for."""
 
 
+# Tracebacks then show the name that callers catch.
+for _class in (Error, Refused, Timeout, Superseded, Gap):
+    _class.__module__ = "steprelay"
+
 # By enum steprelay_code.
 _CLASSES = {1: Refused, 2: Timeout, 3: Superseded}
 

@@ -1,0 +1,55 @@
+import os
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import tomllib
+
+import steprelay
+from support.daemon import ROOT
+from support.frames import dense_frame
+
+TRAINER = """
+import pathlib, sys, steprelay
+assert steprelay.__file__.startswith(sys.prefix)
+assert all(pathlib.Path(*steprelay.__path__, f).is_file() for f in ("py.typed", "_native.pyi"))
+with steprelay.connect("ctr") as relay:
+    relay.push_dense(1, [steprelay.Tensor(0, [1.5])])
+    relay.flush("delivered")
+"""
+
+
+def test_the_package_and_the_library_have_one_version():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    assert project["version"] == steprelay.__version__
+
+
+@pytest.mark.unsanitized
+def test_pip_installs_from_a_git_url_and_the_package_pushes(daemon, tmp_path):
+    environment = {
+        name: value for name, value in os.environ.items() if not name.startswith(("PYTHON", "GIT_"))
+    }
+    environment["STEPRELAY_SOCKET"] = daemon.socket
+
+    def run(*command):
+        subprocess.run(command, cwd=tmp_path, env=environment, check=True, timeout=600)
+
+    # A repository of its own, so that the test sees uncommitted work and needs no .git here.
+    source = tmp_path / "source"
+    litter = shutil.ignore_patterns("__pycache__", "*.egg-info", "*.so")
+    for folder in ("src", "include"):
+        shutil.copytree(ROOT / folder, source / folder, ignore=litter)
+    for file in ("pyproject.toml", "README.md"):
+        shutil.copy(ROOT / file, source)
+    git = ("git", "-C", source, "-c", "user.name=test", "-c", "user.email=test@localhost")
+    run(*git, "init", "--quiet")
+    run(*git, "add", ".")
+    run(*git, "commit", "--quiet", "--no-gpg-sign", "--message=Source")
+
+    run(sys.executable, "-m", "venv", "venv")
+    run("venv/bin/pip", "install", "--quiet", f"git+{source.as_uri()}")
+    run("venv/bin/python", "-c", TRAINER)
+    frame = (daemon.archive / "dense_update_1").read_bytes()
+    assert frame == dense_frame(1, [(0, np.float32(1.5))])
