@@ -3,7 +3,7 @@
 DEBIAN_format += $(DEBIAN_python) clang-format
 DEBIAN_lint += $(DEBIAN_format) clang-tidy check shellcheck
 
-FILES ?= src include tests docs conf .ci
+FILES ?= $(wildcard src include tests docs conf .ci)
 LINTED := $(shell find $(FILES) -type f -not -path '*/__pycache__/*')
 C_FILES := $(filter %.c %.h,$(LINTED))
 PYTHON_FILES := $(filter %.py %.pyi,$(LINTED))

@@ -17,8 +17,9 @@ PYTEST_NEEDS := $(RUN_PYTHON_NEEDS) $(TEST_PROGRAMS) $(VENV)/test.ok
 
 .PHONY: demo test test-unit test-system test-sanitize test-faults bench $(UNITS:%=unit-%)
 
+# Its matrices are too small for BLAS threads, which would only spin on the daemon's cores.
 demo: $(RUN_PYTHON_NEEDS) $(VENV)/demo.ok ## Train a small model through the relay; BROKERS=host:port adds Kafka
-	@$(RUN_PYTHON) docs/examples/demo.py --daemon $(BUILD)/steprelayd \
+	@OPENBLAS_NUM_THREADS=1 $(RUN_PYTHON) docs/examples/demo.py --daemon $(BUILD)/steprelayd \
 		$(if $(BROKERS),--brokers '$(BROKERS)')
 
 test: test-unit $(PYTEST_NEEDS) ## Run the unit and system tests
