@@ -46,5 +46,7 @@ struct log_field {
 
 void log_configure(const struct log_settings *settings);
 bool log_wants_updates(void);
+/* Why the program cannot start, as plain text for the person who started it. */
+void log_fatal(const char *program, const char *text);
 void log_write(enum log_level level, const char *event, const struct log_field *fields,
                size_t count);

@@ -58,3 +58,6 @@ uint64_t manifest_entry_bound(const struct entry *entry);
  * is the caller's to update_free. */
 bool manifest_decode(const char *text, size_t size, struct manifest *manifest,
                      struct update *content, struct error *error);
+
+struct json_object;
+void gap_add_to_json(struct json_object *object, const char *key, const struct gap *gap);

@@ -16,8 +16,6 @@
 #define REPORT_MAX_BYTES (64 * MIB)
 /* As a push's offset: the payload follows the message on the socket. */
 #define PAYLOAD_INLINE UINT64_MAX
-/* Run numbers stay exact in JSON readers that hold numbers as doubles. */
-#define RUN_MAX ((UINT64_C(1) << 53) - 1)
 
 enum {
     PROTOCOL_VERSION = 1,

@@ -4,6 +4,9 @@
 #include <stdbool.h>
 #include <stdint.h>
 
+/* Run numbers stay exact in JSON readers that hold numbers as doubles. */
+#define RUN_MAX ((UINT64_C(1) << 53) - 1)
+
 struct run {
     uint64_t number;    /* 0: there is none */
     int64_t start_step; /* NO_STEP if the trainer named none */
@@ -43,6 +46,7 @@ enum gap_reason {
     GAP_LEFT_BEHIND = 2, /* at the quota */
     GAP_SUPERSEDED = 3,
     GAP_ADDED_LATE = 4, /* the journal had let go of them before the sink existed */
+    GAP_LOST = 5, /* the destination confirmed them, then lost them */
     GAP_REASON_COUNT
 };
 
@@ -56,6 +60,6 @@ struct gap {
 static inline const char *gap_reason_name(enum gap_reason reason)
 {
     static const char *const names[GAP_REASON_COUNT] = {"none", "skipped", "left_behind",
-                                                        "superseded", "added_late"};
+                                                        "superseded", "added_late", "lost"};
     return (unsigned)reason < GAP_REASON_COUNT ? names[reason] : "unknown";
 }

@@ -1,0 +1,244 @@
+#include "base/file.h"
+
+#include <dirent.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "base/alloc.h"
+#include "base/text.h"
+
+bool path_join(char out[PATH_MAX], const char *directory, const char *name, struct error *error)
+{
+    return text_format(out, PATH_MAX, "%s/%s", directory, name) ||
+           failure(error, ERROR_LIMIT, "the path of %s is above %d bytes; use a shorter directory",
+                   name, PATH_MAX - 1);
+}
+
+bool file_open(struct file *file, const char *directory, const char *name, int flags,
+               struct error *error)
+{
+    char path[PATH_MAX];
+    *file = FILE_CLOSED;
+    if (!path_join(path, directory, name, error))
+        return false;
+    /* Others may write to a sink's directory: a link there must not redirect the daemon. */
+    int follow = (flags & O_ACCMODE) == O_RDONLY ? 0 : O_NOFOLLOW;
+    file->fd = open(path, flags | follow | O_CLOEXEC, 0666);
+    if (file->fd < 0)
+        return failure_os(error, "cannot open %s", path);
+    file->path = alloc_text(path);
+    return true;
+}
+
+bool file_read(const struct file *file, void *data, size_t size, uint64_t offset,
+               struct error *error)
+{
+    for (size_t done = 0; done < size;) {
+        ssize_t got = pread(file->fd, (char *)data + done, size - done, (off_t)(offset + done));
+        if (got > 0)
+            done += (size_t)got;
+        else if (got == 0)
+            return failure(error, ERROR_DAMAGED, "%s ends before byte %" PRIu64, file->path,
+                           offset + size);
+        else if (errno != EINTR)
+            return failure_os(error, "cannot read %s", file->path);
+    }
+    return true;
+}
+
+bool file_write(const struct file *file, const void *data, size_t size, uint64_t offset,
+                struct error *error)
+{
+    for (size_t done = 0; done < size;) {
+        ssize_t put =
+            pwrite(file->fd, (const char *)data + done, size - done, (off_t)(offset + done));
+        if (put == 0)
+            errno = EIO;
+        if (put > 0)
+            done += (size_t)put;
+        else if (errno != EINTR)
+            return failure_os(error, "cannot write %s", file->path);
+    }
+    return true;
+}
+
+bool file_size(const struct file *file, uint64_t *size, struct error *error)
+{
+    struct stat status;
+    if (fstat(file->fd, &status) != 0)
+        return failure_os(error, "cannot look at %s", file->path);
+    *size = (uint64_t)status.st_size;
+    return true;
+}
+
+bool file_truncate(const struct file *file, uint64_t size, struct error *error)
+{
+    return ftruncate(file->fd, (off_t)size) == 0 ||
+           failure_os(error, "cannot truncate %s", file->path);
+}
+
+bool file_sync(const struct file *file, struct error *error)
+{
+    return fdatasync(file->fd) == 0 || failure_os(error, "cannot sync %s", file->path);
+}
+
+bool file_close(struct file *file, struct error *error)
+{
+    bool closed = close(file->fd) == 0 || failure_os(error, "cannot close %s", file->path);
+    free(file->path);
+    *file = FILE_CLOSED;
+    return closed;
+}
+
+void file_abandon(struct file *file)
+{
+    struct error ignored;
+    if (file->fd >= 0)
+        (void)file_close(file, &ignored);
+}
+
+void file_start_writeback(const struct file *file, uint64_t offset, uint64_t size)
+{
+    (void)sync_file_range(file->fd, (off_t)offset, (off_t)size, SYNC_FILE_RANGE_WRITE);
+}
+
+void file_drop_cache(const struct file *file, uint64_t offset, uint64_t size)
+{
+    (void)posix_fadvise(file->fd, (off_t)offset, (off_t)size, POSIX_FADV_DONTNEED);
+}
+
+static bool read_whole(const struct file *file, uint64_t max_bytes, struct bytes *content,
+                       struct error *error)
+{
+    uint64_t size;
+    if (!file_size(file, &size, error))
+        return false;
+    if (size > max_bytes)
+        return failure(error, ERROR_DAMAGED,
+                       "%s has %" PRIu64 " bytes, above the limit of %" PRIu64, file->path, size,
+                       max_bytes);
+    bytes_clear(content);
+    return file_read(file, alloc_checked(bytes_extend(content, size)), size, 0, error);
+}
+
+bool file_load(const char *directory, const char *name, uint64_t max_bytes, struct bytes *content,
+               struct error *error)
+{
+    struct file file;
+    bool loaded = file_open(&file, directory, name, O_RDONLY | O_NONBLOCK, error) &&
+                  read_whole(&file, max_bytes, content, error);
+    file_abandon(&file);
+    return loaded;
+}
+
+bool file_store(const char *directory, const char *name, const void *data, size_t size,
+                struct error *error)
+{
+    struct file file;
+    bool stored = file_open(&file, directory, name, O_WRONLY | O_CREAT | O_TRUNC, error) &&
+                  file_write(&file, data, size, 0, error) && file_sync(&file, error) &&
+                  file_close(&file, error);
+    file_abandon(&file);
+    return stored;
+}
+
+bool file_exists(const char *directory, const char *name, bool *exists, struct error *error)
+{
+    char path[PATH_MAX];
+    struct stat status;
+    if (!path_join(path, directory, name, error))
+        return false;
+    *exists = lstat(path, &status) == 0;
+    return *exists || errno == ENOENT || failure_os(error, "cannot look at %s", path);
+}
+
+bool file_remove(const char *directory, const char *name, struct error *error)
+{
+    char path[PATH_MAX];
+    return path_join(path, directory, name, error) &&
+           (unlink(path) == 0 || errno == ENOENT || failure_os(error, "cannot remove %s", path));
+}
+
+bool file_rename(const char *from_directory, const char *from, const char *to_directory,
+                 const char *to, struct error *error)
+{
+    char old_path[PATH_MAX];
+    char new_path[PATH_MAX];
+    return path_join(old_path, from_directory, from, error) &&
+           path_join(new_path, to_directory, to, error) &&
+           (rename(old_path, new_path) == 0 ||
+            failure_os(error, "cannot rename %s to %s", old_path, new_path));
+}
+
+bool directory_sync(const char *path, struct error *error)
+{
+    int fd = open(path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    if (fd < 0)
+        return failure_os(error, "cannot open %s", path);
+    /* EINVAL: a network or object-store mount, which has no directory of its own to sync. */
+    bool synced = fsync(fd) == 0 || errno == EINVAL || failure_os(error, "cannot sync %s", path);
+    close(fd);
+    return synced;
+}
+
+/* Makes one level, whose name starts after `slash`, or at the start of a relative path. */
+static bool make_level(char *path, char *slash, struct error *error)
+{
+    struct stat status;
+    if (stat(path, &status) == 0)
+        return true;
+    if (mkdir(path, 0777) != 0 && errno != EEXIST)
+        return failure_os(error, "cannot create %s", path);
+    if (!slash || slash == path)
+        return directory_sync(slash ? "/" : ".", error);
+    *slash = '\0';
+    bool synced = directory_sync(path, error);
+    *slash = '/';
+    if (!synced)
+        (void)rmdir(path); /* else a retry would take it for durable */
+    return synced;
+}
+
+bool directory_make(const char *path, struct error *error)
+{
+    char prefix[PATH_MAX];
+    if (!text_copy(prefix, sizeof prefix, path) || !path[0])
+        return failure(error, ERROR_LIMIT, "a directory's path must have 1 to %d bytes",
+                       PATH_MAX - 1);
+    char *slash = prefix[0] == '/' ? prefix : NULL;
+    for (char *end = strchr(prefix + 1, '/'); end; end = strchr(end + 1, '/')) {
+        *end = '\0';
+        if (!make_level(prefix, slash, error))
+            return false;
+        *end = '/';
+        slash = end;
+    }
+    return make_level(prefix, slash, error);
+}
+
+bool directory_list(const char *path,
+                    bool (*visit)(const char *name, void *context, struct error *error),
+                    void *context, struct error *error)
+{
+    DIR *directory = opendir(path);
+    if (!directory)
+        return failure_os(error, "cannot list %s", path);
+    bool ok = true;
+    while (ok) {
+        errno = 0;
+        const struct dirent *item = readdir(directory);
+        if (!item) {
+            ok = errno == 0 || failure_os(error, "cannot list %s", path);
+            break;
+        }
+        if (strcmp(item->d_name, ".") != 0 && strcmp(item->d_name, "..") != 0)
+            ok = visit(item->d_name, context, error);
+    }
+    closedir(directory);
+    return ok;
+}

@@ -1,0 +1,69 @@
+#include "base/json.h"
+
+#include "base/alloc.h"
+#include "base/clock.h"
+#include "base/text.h"
+
+static json_object *add(json_object *object, const char *key, json_object *value)
+{
+    json_object_object_add(object, key, alloc_checked(value));
+    return value;
+}
+
+json_object *json_create(void)
+{
+    return alloc_checked(json_object_new_object());
+}
+
+json_object *json_add_object(json_object *object, const char *key)
+{
+    return add(object, key, json_object_new_object());
+}
+
+json_object *json_add_array(json_object *object, const char *key)
+{
+    return add(object, key, json_object_new_array());
+}
+
+void json_add_null(json_object *object, const char *key)
+{
+    json_object_object_add(object, key, NULL);
+}
+
+void json_add_bool(json_object *object, const char *key, bool value)
+{
+    add(object, key, json_object_new_boolean(value));
+}
+
+void json_add_count(json_object *object, const char *key, uint64_t value)
+{
+    add(object, key, json_object_new_uint64(value));
+}
+
+void json_add_integer(json_object *object, const char *key, int64_t value)
+{
+    add(object, key, json_object_new_int64(value));
+}
+
+void json_add_optional(json_object *object, const char *key, int64_t value)
+{
+    if (value < 0)
+        json_add_null(object, key);
+    else
+        json_add_integer(object, key, value);
+}
+
+void json_add_seconds(json_object *object, const char *key, uint64_t duration)
+{
+    char digits[32];
+    text_format(digits, sizeof digits, "%.6f", clock_seconds(duration));
+    add(object, key, json_object_new_double_s(clock_seconds(duration), digits));
+}
+
+void json_add_text(json_object *object, const char *key, const char *text)
+{
+    if (!text)
+        json_add_null(object, key);
+    else
+        add(object, key, json_object_new_string(text_is_utf8(text) ? text : "(not UTF-8)"));
+}

@@ -1,0 +1,22 @@
+/* Short forms of the json-c calls that build output. Each adds a member to `object`. */
+#pragma once
+
+#include <json-c/json.h>
+#include <stdbool.h>
+#include <stdint.h>
+
+#define JSON_COMPACT (JSON_C_TO_STRING_PLAIN | JSON_C_TO_STRING_NOSLASHESCAPE)
+
+json_object *json_create(void);
+/* These two return the new member, which `object` owns. */
+json_object *json_add_object(json_object *object, const char *key);
+json_object *json_add_array(json_object *object, const char *key);
+void json_add_null(json_object *object, const char *key);
+void json_add_bool(json_object *object, const char *key, bool value);
+void json_add_count(json_object *object, const char *key, uint64_t value);
+void json_add_integer(json_object *object, const char *key, int64_t value);
+/* null if it is negative, as an absent step is. */
+void json_add_optional(json_object *object, const char *key, int64_t value);
+void json_add_seconds(json_object *object, const char *key, uint64_t duration);
+/* null for NULL. */
+void json_add_text(json_object *object, const char *key, const char *text);

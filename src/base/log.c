@@ -1,0 +1,158 @@
+#include "base/log.h"
+
+#include <errno.h>
+#include <inttypes.h>
+#include <pthread.h>
+#include <stdatomic.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <time.h>
+#include <unistd.h>
+
+#include "base/alloc.h"
+#include "base/bytes.h"
+#include "base/clock.h"
+#include "base/json.h"
+#include "base/text.h"
+
+static atomic_int lowest_level = LEVEL_INFO;
+static atomic_bool as_json;
+static atomic_bool with_updates = true;
+static atomic_bool to_journald;
+
+static bool stderr_is_journald(void)
+{
+    const char *announced = getenv("JOURNAL_STREAM");
+    struct stat status;
+    char actual[48];
+    if (!announced || fstat(STDERR_FILENO, &status) != 0)
+        return false;
+    text_format(actual, sizeof actual, "%ju:%ju", (uintmax_t)status.st_dev,
+                (uintmax_t)status.st_ino);
+    return strcmp(actual, announced) == 0;
+}
+
+void log_configure(const struct log_settings *settings)
+{
+    lowest_level = (int)settings->level;
+    as_json = settings->format == LOG_FORMAT_JSON;
+    with_updates = settings->updates;
+    to_journald = stderr_is_journald();
+}
+
+bool log_wants_updates(void)
+{
+    return with_updates && lowest_level >= LEVEL_INFO;
+}
+
+static const char *level_name(enum log_level level)
+{
+    if (level <= LEVEL_ERROR)
+        return "error";
+    if (level == LEVEL_WARNING)
+        return "warning";
+    return level < LEVEL_DEBUG ? "info" : "debug";
+}
+
+static void put(struct bytes *line, const char *text)
+{
+    bytes_put(line, text, strlen(text));
+}
+
+static bool needs_quotes(const char *text)
+{
+    for (const unsigned char *at = (const unsigned char *)text; *at; at++)
+        if (*at <= ' ' || *at >= 0x7F || *at == '"' || *at == '=' || *at == '\\')
+            return true;
+    return !text[0];
+}
+
+/* Both formats quote as JSON does, so that no text can break the line or add a field. */
+static void put_quoted(struct bytes *line, const char *text)
+{
+    json_object *string =
+        alloc_checked(json_object_new_string(text_is_utf8(text) ? text : "(not UTF-8)"));
+    put(line, json_object_to_json_string_ext(string, JSON_COMPACT));
+    json_object_put(string);
+}
+
+static void put_field(struct bytes *line, bool json, struct log_field field)
+{
+    char number[32];
+    if (field.type == FIELD_TEXT && !field.text)
+        return;
+    put(line, json ? "\"" : "");
+    put(line, field.key);
+    put(line, json ? "\":" : "=");
+    if (field.type == FIELD_INTEGER) {
+        text_format(number, sizeof number, "%" PRId64, field.number);
+        put(line, number);
+    } else if (field.type == FIELD_SECONDS) {
+        text_format(number, sizeof number, "%.6f", clock_seconds((uint64_t)field.number));
+        put(line, number);
+    } else if (json || needs_quotes(field.text)) {
+        put_quoted(line, field.text);
+    } else {
+        put(line, field.text);
+    }
+    put(line, json ? "," : " ");
+}
+
+static void put_time(struct bytes *line, bool json)
+{
+    uint64_t now = clock_wall();
+    time_t seconds = (time_t)(now / SECOND);
+    struct tm calendar;
+    char stamp[40];
+    size_t length = strftime(stamp, sizeof stamp, "%FT%T", gmtime_r(&seconds, &calendar));
+    text_format(stamp + length, sizeof stamp - length, ".%03uZ",
+                (unsigned)(now % SECOND / MILLISECOND));
+    put_field(line, json, LOG_TEXT("time", stamp));
+}
+
+static void emit(const struct bytes *line)
+{
+    static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+    pthread_mutex_lock(&lock);
+    for (size_t done = 0; done < line->size;) {
+        ssize_t written = write(STDERR_FILENO, line->data + done, line->size - done);
+        if (written > 0)
+            done += (size_t)written;
+        else if (errno != EINTR)
+            break; /* there is nowhere left to report it */
+    }
+    pthread_mutex_unlock(&lock);
+}
+
+void log_fatal(const char *program, const char *text)
+{
+    (void)fprintf(stderr, "%s%s: %s\n", stderr_is_journald() ? "<3>" : "", program, text);
+}
+
+void log_write(enum log_level level, const char *event, const struct log_field *fields,
+               size_t count)
+{
+    if ((int)level > lowest_level)
+        return;
+    bool json = as_json;
+    struct bytes line = {0};
+    if (to_journald) {
+        char prefix[8];
+        text_format(prefix, sizeof prefix, "<%d>", level < LEVEL_ERROR ? LEVEL_ERROR : (int)level);
+        put(&line, prefix);
+    }
+    put(&line, json ? "{" : "");
+    if (!to_journald)
+        put_time(&line, json);
+    put_field(&line, json, LOG_TEXT("level", level_name(level)));
+    put_field(&line, json, LOG_TEXT("event", event));
+    for (size_t i = 0; i < count; i++)
+        put_field(&line, json, fields[i]);
+    line.size--; /* the last separator */
+    put(&line, json ? "}\n" : "\n");
+    if (!line.failed)
+        emit(&line);
+    bytes_free(&line);
+}

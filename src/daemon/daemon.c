@@ -1,0 +1,144 @@
+/* Starts the parts, and drives what is due by time or by signal. */
+#include "daemon/daemon.h"
+
+#include <signal.h>
+#include <string.h>
+#include <sys/resource.h>
+#include <systemd/sd-daemon.h>
+#include <unistd.h>
+
+#include "base/alloc.h"
+#include "base/clock.h"
+#include "base/version.h"
+#include "daemon/http.h"
+#include "daemon/listener.h"
+#include "daemon/operator.h"
+#include "daemon/reload.h"
+#include "daemon/roster.h"
+#include "daemon/shutdown.h"
+#include "daemon/status.h"
+#include "daemon/trainer.h"
+
+#define TICK SECOND
+
+static struct listener listener;
+static uv_timer_t ticker;
+static bool feeds_watchdog;
+
+void daemon_advance(struct daemon *daemon)
+{
+    struct connection *connection;
+    TAILQ_FOREACH(connection, &daemon->connections, link)
+        if (trainer_is_waiting(connection) || operator_is_waiting(connection))
+            connection_advance(connection);
+    if (daemon->stopping)
+        shutdown_advance(daemon);
+}
+
+static void tell_systemd(const struct daemon *daemon)
+{
+    static char told[512];
+    char summary[sizeof told];
+    if (feeds_watchdog)
+        sd_notify(0, "WATCHDOG=1");
+    status_summary(daemon, summary, sizeof summary);
+    if (!daemon->stopping && strcmp(summary, told) != 0)
+        sd_notifyf(0, "STATUS=%s", summary);
+    text_copy(told, sizeof told, summary);
+}
+
+static void on_tick(uv_timer_t *timer)
+{
+    struct daemon *daemon = timer->data;
+    struct stream *stream;
+    struct connection *connection;
+    TAILQ_FOREACH(stream, &daemon->streams, link)
+        stream_refresh(stream);
+    TAILQ_FOREACH(connection, &daemon->connections, link)
+        if (connection->owing_since > 0)
+            connection_check_stall(connection);
+    listener_resume(&listener);
+    tell_systemd(daemon);
+    daemon_advance(daemon);
+}
+
+static void start_ticking(struct daemon *daemon)
+{
+    uint64_t watchdog = 0;
+    feeds_watchdog = sd_watchdog_enabled(0, &watchdog) > 0;
+    uint64_t period = feeds_watchdog ? min_u64(TICK, watchdog / 3) : TICK;
+    uv_timer_init(daemon->loop, &ticker);
+    ticker.data = daemon;
+    uv_timer_start(&ticker, on_tick, 0, max_u64(period / MILLISECOND, 1));
+}
+
+static void on_signal(uv_signal_t *handle, int number)
+{
+    struct daemon *daemon = handle->data;
+    if (number == SIGHUP) {
+        reload_begin(daemon);
+        return;
+    }
+    if (!daemon->stopping)
+        listener_close(&listener);
+    shutdown_begin(daemon);
+    uv_timer_start(&ticker, on_tick, 0, 50);
+}
+
+static void watch_signals(struct daemon *daemon)
+{
+    static const int numbers[] = {SIGTERM, SIGINT, SIGHUP};
+    static uv_signal_t handles[COUNT_OF(numbers)];
+    /* Both would end the process where a failed call is all that is meant. */
+    (void)signal(SIGPIPE, SIG_IGN);
+    (void)signal(SIGXFSZ, SIG_IGN);
+    for (size_t i = 0; i < COUNT_OF(numbers); i++) {
+        uv_signal_init(daemon->loop, &handles[i]);
+        handles[i].data = daemon;
+        uv_signal_start(&handles[i], on_signal, numbers[i]);
+    }
+}
+
+/* A directory sink keeps a batch of files open, and each trainer takes two descriptors. */
+static void raise_descriptor_limit(void)
+{
+    struct rlimit limit;
+    if (getrlimit(RLIMIT_NOFILE, &limit) == 0) {
+        limit.rlim_cur = limit.rlim_max;
+        (void)setrlimit(RLIMIT_NOFILE, &limit);
+    }
+}
+
+bool daemon_start(struct daemon *daemon, struct config *config, struct error *error)
+{
+    *daemon = (struct daemon){
+        .loop = uv_default_loop(),
+        .config = config,
+        .config_file = alloc_text(config->file),
+        .journal_dir = alloc_text(config->journal.dir),
+        .started_at = clock_steady(),
+    };
+    TAILQ_INIT(&daemon->streams);
+    TAILQ_INIT(&daemon->connections);
+    TAILQ_INIT(&daemon->retirees);
+    if (!daemon->loop)
+        return failure(error, ERROR_SYSTEM,
+                       "cannot make the event loop; check the descriptor limit");
+    log_configure(&config->log);
+    raise_descriptor_limit();
+    watch_signals(daemon);
+    /* The lock comes first, so that a second daemon touches nothing of the first's. */
+    if (!roster_lock(daemon, error) ||
+        !worker_start(&daemon->chores, daemon->loop, "chores", error) ||
+        !worker_start(&daemon->closer, daemon->loop, "closer", error) ||
+        (config->metrics.listen && !http_start(daemon, error)) ||
+        !listener_open(&listener, daemon, error) || !roster_open(daemon, error))
+        return false;
+    start_ticking(daemon);
+    log_event(LEVEL_INFO, "started", LOG_TEXT("release", STEPRELAY_RELEASE),
+              LOG_INT("pid", getpid()), LOG_TEXT("config", config->file),
+              LOG_TEXT("socket", listener.own_path));
+    tell_systemd(daemon);
+    sd_notify(0, "READY=1");
+    return true;
+}

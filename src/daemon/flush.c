@@ -1,0 +1,52 @@
+#include "daemon/flush.h"
+
+#include <string.h>
+
+bool flush_begin(struct trainer *trainer, struct scanner body, struct error *error)
+{
+    struct flush *flush = &trainer->flush;
+    trainer->flushing = false;
+    if (!flush_decode(body, flush, error))
+        return false;
+    for (uint32_t i = 0; i < flush->sink_count; i++)
+        if (!stream_require_outlet(trainer->stream, flush->sinks[i], error))
+            return false;
+    trainer->flushing = true;
+    trainer->flush_number = trainer->accepted_number;
+    trainer->flush_position = 0;
+    trainer->told_cause[WAIT_SINKS][0] = '\0';
+    return true;
+}
+
+static bool is_awaited(const struct flush *flush, const struct outlet *outlet)
+{
+    for (uint32_t i = 0; i < flush->sink_count; i++)
+        if (strcmp(flush->sinks[i], outlet->config->name) == 0)
+            return true;
+    /* A dead archive must not stop training at the next checkpoint. */
+    return flush->sink_count == 0 && (outlet->config->required || outlet->status.state == SINK_OK);
+}
+
+bool flush_is_done(struct trainer *trainer, struct error *cause)
+{
+    const struct stream *stream = trainer->stream;
+    cause->text[0] = '\0';
+    if (trainer->durable_number < trainer->flush_number || !stream->config ||
+        trainer->connection->daemon->sinks_stopped)
+        return false;
+    if (trainer->flush_position == 0)
+        trainer->flush_position = stream->status.end.position;
+
+    const struct outlet *worst = NULL;
+    for (size_t i = 0; i < stream->outlet_count; i++) {
+        const struct outlet *outlet = stream->outlets[i];
+        if (is_awaited(&trainer->flush, outlet) &&
+            outlet->status.cursor.position < trainer->flush_position &&
+            (!worst || worst->status.state == SINK_OK))
+            worst = outlet;
+    }
+    if (!worst)
+        return true;
+    outlet_describe(worst, cause);
+    return false;
+}

@@ -1,0 +1,8 @@
+/* A trainer's wait for its sinks. */
+#pragma once
+
+#include "daemon/trainer.h"
+
+bool flush_begin(struct trainer *trainer, struct scanner body, struct error *error);
+/* Else `cause` has what it waits for. That text is empty while it waits for the journal. */
+bool flush_is_done(struct trainer *trainer, struct error *cause);

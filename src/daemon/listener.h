@@ -1,0 +1,18 @@
+/* The Unix socket that clients connect to: systemd's, or one of our own. */
+#pragma once
+
+#include "daemon/daemon.h"
+
+struct listener {
+    struct daemon *daemon;
+    uv_poll_t poll;
+    int fd;
+    char *own_path; /* NULL if the socket is systemd's */
+    bool starved;   /* of descriptors: it rests until listener_resume */
+    bool logged_starvation;
+};
+
+/* Blocks, so it is for the start. */
+bool listener_open(struct listener *listener, struct daemon *daemon, struct error *error);
+void listener_resume(struct listener *listener);
+void listener_close(struct listener *listener);

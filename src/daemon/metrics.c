@@ -1,0 +1,203 @@
+#include "daemon/metrics.h"
+
+#include <inttypes.h>
+
+#include "base/clock.h"
+#include "base/version.h"
+#include "daemon/roster.h"
+
+/* Names need no escaping: name_check allows nothing that a label would have to quote. */
+struct page {
+    FILE *out;
+    const char *name;
+    char labels[2 * NAME_MAX_BYTES + 32];
+};
+
+static void put(const struct page *page, double value)
+{
+    (void)fprintf(page->out, "steprelay_%s{%s} %.17g\n", page->name, page->labels, value);
+}
+
+static void put_count(const struct page *page, uint64_t value)
+{
+    put(page, (double)value);
+}
+
+static void put_labelled(const struct page *page, const char *key, const char *label, double value)
+{
+    (void)fprintf(page->out, "steprelay_%s{%s,%s=\"%s\"} %.17g\n", page->name, page->labels, key,
+                  label, value);
+}
+
+static void put_histogram(const struct page *page, const struct histogram *histogram)
+{
+    uint64_t count = 0;
+    for (size_t i = 0; i <= HISTOGRAM_BOUNDS; i++) {
+        char bound[24] = "+Inf";
+        if (i < HISTOGRAM_BOUNDS)
+            text_format(bound, sizeof bound, "%g", clock_seconds(histogram_bounds[i]));
+        count += histogram->counts[i];
+        (void)fprintf(page->out, "steprelay_%s_bucket{%s,le=\"%s\"} %" PRIu64 "\n", page->name,
+                      page->labels, bound, count);
+    }
+    (void)fprintf(page->out, "steprelay_%s_sum{%s} %.6f\nsteprelay_%s_count{%s} %" PRIu64 "\n",
+                  page->name, page->labels, clock_seconds(histogram->sum), page->name, page->labels,
+                  count);
+}
+
+/* Every reason is there from the start, so that a first refusal shows as an increase. */
+static void put_refusals(const struct page *page, const uint64_t counts[ERROR_KIND_COUNT])
+{
+    for (unsigned kind = ERROR_PROTOCOL; kind <= ERROR_TIMEOUT; kind++)
+        if (kind != ERROR_STOPPING && kind != ERROR_DAMAGED)
+            put_labelled(page, "reason", error_kind_name(kind), (double)counts[kind]);
+}
+
+static void begin(struct page *page, const char *name, const char *type, const char *help)
+{
+    page->name = name;
+    page->labels[0] = '\0';
+    (void)fprintf(page->out, "# HELP steprelay_%s %s\n# TYPE steprelay_%s %s\n", name, help, name,
+                  type);
+}
+
+/* The two step through what a metric covers, starting from NULL, and set the page's labels. */
+static const struct stream *next_stream(struct page *page, const struct daemon *daemon,
+                                        const struct stream *stream)
+{
+    stream = stream ? TAILQ_NEXT(stream, link) : TAILQ_FIRST(&daemon->streams);
+    while (stream && !stream->config)
+        stream = TAILQ_NEXT(stream, link);
+    if (stream)
+        text_format(page->labels, sizeof page->labels, "stream=\"%s\"", stream->name);
+    return stream;
+}
+
+static const struct outlet *next_sink(struct page *page, const struct daemon *daemon,
+                                      const struct outlet *outlet)
+{
+    const struct stream *stream = outlet ? outlet->stream : next_stream(page, daemon, NULL);
+    size_t index = 0;
+    while (outlet && stream->outlets[index++] != outlet) {
+    }
+    for (; stream && index == stream->outlet_count; index = 0)
+        stream = next_stream(page, daemon, stream);
+    if (!stream)
+        return NULL;
+    text_format(page->labels, sizeof page->labels, "stream=\"%s\",sink=\"%s\"", stream->name,
+                stream->outlets[index]->config->name);
+    return stream->outlets[index];
+}
+
+#define stream_metric(name, type, help)                                                            \
+    begin(page, name, type, help);                                                                 \
+    for (const struct stream *stream = NULL; (stream = next_stream(page, daemon, stream));)
+
+#define sink_metric(name, type, help)                                                              \
+    begin(page, "sink_" name, type, help);                                                         \
+    for (const struct outlet *sink = NULL; (sink = next_sink(page, daemon, sink));)
+
+static void write_intake(struct page *page, const struct daemon *daemon)
+{
+    stream_metric("updates_total", "counter", "Updates made durable.") {
+        for (unsigned kind = KIND_DENSE; kind <= KIND_SPARSE; kind++)
+            put_labelled(page, "kind", kind_name(kind), (double)stream->totals.updates[kind]);
+    }
+    stream_metric("empty_updates_total", "counter", "Sparse updates that had no rows.")
+        put_count(page, stream->totals.empty_updates);
+    stream_metric("rows_total", "counter", "Rows made durable.")
+        put_count(page, stream->totals.rows);
+    stream_metric("bytes_total", "counter", "Payload bytes made durable.")
+        put_count(page, stream->totals.bytes);
+    stream_metric("refusals_total", "counter", "Refusals; the stream is empty if none was reached.")
+        put_refusals(page, stream->totals.refusals);
+    text_copy(page->labels, sizeof page->labels, "stream=\"\"");
+    put_refusals(page, daemon->refusals);
+    stream_metric("last_step", "gauge", "The current run's last durable step.") {
+        for (unsigned kind = KIND_DENSE; kind <= KIND_SPARSE; kind++)
+            if (stream->last_step[kind] != NO_STEP)
+                put_labelled(page, "kind", kind_name(kind), (double)stream->last_step[kind]);
+    }
+    stream_metric("run", "gauge", "The current run's number, or 0.")
+        put_count(page, stream->run.number);
+    stream_metric("writers", "gauge", "Trainers connected.")
+        put_count(page, stream->trainer != NULL);
+    stream_metric("queued_updates", "gauge", "Updates taken and not yet durable.")
+        put_count(page, stream->queued);
+    stream_metric("trainer_wait_seconds_total", "counter",
+                  "Time for which a trainer was told to hold its pushes.")
+        put(page, clock_seconds(stream->totals.trainer_wait));
+}
+
+static void write_journals(struct page *page, const struct daemon *daemon)
+{
+    stream_metric("journal_state", "gauge", "1 for the state that the journal is in.") {
+        for (unsigned state = JOURNAL_OPENING; state <= JOURNAL_FAILING; state++)
+            put_labelled(page, "state", stream_state_name(state), stream->status.state == state);
+    }
+    stream_metric("journal_used_bytes", "gauge", "What counts against the quota.")
+        put_count(page, stream->status.used_bytes);
+    stream_metric("journal_quota_bytes", "gauge", "The stream's quota.")
+        put_count(page, stream->config->max_bytes);
+    stream_metric("journal_sync_seconds", "histogram", "Time of each group commit's sync.")
+        put_histogram(page, &stream->status.sync_time);
+}
+
+static void write_deliveries(struct page *page, const struct daemon *daemon)
+{
+    sink_metric("updates_total", "counter", "Updates that the destination confirmed.")
+        put_count(page, sink->status.totals.updates);
+    sink_metric("rows_total", "counter", "Rows that the destination confirmed.")
+        put_count(page, sink->status.totals.rows);
+    sink_metric("bytes_total", "counter", "Payload bytes that the destination confirmed.")
+        put_count(page, sink->status.totals.bytes);
+    sink_metric("failures_total", "counter", "Attempts that failed.")
+        put_count(page, sink->status.totals.failures);
+    sink_metric("dropped_updates_total", "counter", "Updates skipped, left behind or superseded.")
+        put_count(page, sink->status.cursor.dropped_updates);
+    sink_metric("delivery_seconds", "histogram", "Time from a push's arrival to its confirmation.")
+        put_histogram(page, &sink->status.totals.latency);
+}
+
+static void write_sink_states(struct page *page, const struct daemon *daemon)
+{
+    sink_metric("state", "gauge", "1 for the state that the sink is in.") {
+        for (unsigned state = 0; state < SINK_STATE_COUNT; state++)
+            put_labelled(page, "state", sink_state_name(state), sink->status.state == state);
+    }
+    sink_metric("required", "gauge", "0 if the sink may be left behind at the quota.")
+        put_count(page, sink->config->required);
+    sink_metric("left_behind", "gauge", "1 from a loss at the quota until it delivers again.")
+        put_count(page, sink->status.left_behind);
+    sink_metric("last_step", "gauge", "The highest step that the sink has passed in its run.") {
+        if (sink->status.cursor.step != NO_STEP)
+            put(page, (double)sink->status.cursor.step);
+    }
+    sink_metric("lag_updates", "gauge", "Durable updates that the sink has yet to confirm.")
+        put_count(page, outlet_lag(sink).updates);
+    sink_metric("lag_steps", "gauge", "Steps between the sink and the newest durable update.")
+        put_count(page, outlet_lag(sink).steps);
+    sink_metric("lag_bytes", "gauge", "Journal bytes that the sink has yet to pass.")
+        put_count(page, outlet_lag(sink).bytes);
+    sink_metric("lag_seconds", "gauge",
+                "Age of the oldest update that the sink has yet to confirm.")
+        put(page, clock_seconds(outlet_lag(sink).time));
+}
+
+void metrics_write(const struct daemon *daemon, FILE *out)
+{
+    struct page page = {.out = out};
+    begin(&page, "build_info", "gauge", "The release that is running.");
+    text_copy(page.labels, sizeof page.labels, "release=\"" STEPRELAY_RELEASE "\"");
+    put(&page, 1);
+    begin(&page, "uptime_seconds", "gauge", "Time since the daemon started.");
+    put(&page, clock_seconds(clock_steady() - daemon->started_at));
+    begin(&page, "connections", "gauge", "Open connections on the Unix socket.");
+    put_count(&page, daemon->connection_count);
+    begin(&page, "config_valid", "gauge", "0 if the last reload was rejected.");
+    put_count(&page, daemon->config_error.kind == ERROR_NONE);
+    write_intake(&page, daemon);
+    write_journals(&page, daemon);
+    write_deliveries(&page, daemon);
+    write_sink_states(&page, daemon);
+}

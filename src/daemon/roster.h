@@ -1,0 +1,21 @@
+/* Which streams exist: those that the config names, those that its patterns have admitted, and
+ * those that only a journal on disk remembers. */
+#pragma once
+
+#include "daemon/stream.h"
+
+/* Both block, so they are for the start. The lock on the journal's directory is never let go. */
+bool roster_lock(const struct daemon *daemon, struct error *error);
+bool roster_open(struct daemon *daemon, struct error *error);
+/* Brings the streams in line with daemon->config. */
+void roster_apply_config(struct daemon *daemon);
+
+/* NULL unless the stream is open and in the config. */
+struct stream *roster_find(const struct daemon *daemon, const char *name);
+/* Opens the stream if a pattern takes its name. */
+struct stream *roster_admit(struct daemon *daemon, const char *name, struct error *error);
+bool roster_refuse_unknown(const struct daemon *daemon, const char *name, struct error *error);
+
+#define for_each_configured_stream(stream, daemon)                                                 \
+    TAILQ_FOREACH(stream, &(daemon)->streams, link)                                                \
+        if ((stream)->config)

@@ -1,0 +1,128 @@
+#include "daemon/status.h"
+
+#include <unistd.h>
+
+#include "base/clock.h"
+#include "base/json.h"
+#include "base/version.h"
+#include "daemon/roster.h"
+#include "daemon/trainer.h"
+#include "format/manifest.h"
+
+bool status_is_settled(struct daemon *daemon)
+{
+    struct stream *stream;
+    bool settled = true;
+    for_each_configured_stream(stream, daemon) {
+        stream_refresh(stream);
+        settled &= stream->status.state != JOURNAL_OPENING;
+        for (size_t i = 0; stream->status.open && i < stream->outlet_count; i++)
+            settled &= stream->outlets[i]->status.has_cursor;
+    }
+    return settled;
+}
+
+static void add_sink(json_object *sinks, const struct outlet *outlet)
+{
+    const struct delivery_status *status = &outlet->status;
+    json_object *sink = json_add_object(sinks, outlet->config->name);
+    char destination[DESTINATION_BYTES];
+    struct lag lag = outlet_lag(outlet);
+    sink_config_destination(outlet->config, destination);
+    json_add_text(sink, "type", sink_kind_name(outlet->config->kind));
+    json_add_text(sink, "destination", destination);
+    json_add_text(sink, "format", outlet->config->format->name);
+    json_add_bool(sink, "required", outlet->config->required);
+    json_add_text(sink, "state", sink_state_name(status->state));
+    json_add_text(sink, "last_error", outlet_last_error(outlet));
+    json_add_count(sink, "backlog_bytes", lag.bytes);
+    json_add_count(sink, "backlog_updates", lag.updates);
+    json_add_count(sink, "lag_steps", lag.steps);
+    json_add_seconds(sink, "lag_seconds", lag.time);
+    json_add_optional(sink, "last_step", status->cursor.step);
+    json_add_count(sink, "updates", status->totals.updates);
+    json_add_count(sink, "rows", status->totals.rows);
+    json_add_count(sink, "bytes", status->totals.bytes);
+    json_add_count(sink, "dropped_updates", status->cursor.dropped_updates);
+    json_add_bool(sink, "left_behind", status->left_behind);
+    if (status->cursor.last_gap.reason == GAP_NONE)
+        json_add_null(sink, "last_gap");
+    else
+        gap_add_to_json(sink, "last_gap", &status->cursor.last_gap);
+}
+
+static void add_stream(json_object *streams, const struct stream *stream)
+{
+    json_object *object = json_add_object(streams, stream->name);
+    const struct stream_totals *totals = &stream->totals;
+    struct error cause;
+    json_add_text(object, "state", stream_state_name(stream->status.state));
+    json_add_text(object, "last_error", stream_takes_pushes(stream, &cause) ? NULL : cause.text);
+    json_add_optional(object, "run", stream->run.number ? (int64_t)stream->run.number : -1);
+    json_add_optional(object, "start_step", stream->run.start_step);
+    json_object *steps = json_add_object(object, "last_step");
+    json_add_optional(steps, "sparse", stream->last_step[KIND_SPARSE]);
+    json_add_optional(steps, "dense", stream->last_step[KIND_DENSE]);
+    json_add_optional(object, "writer_pid",
+                      stream->trainer ? stream->trainer->connection->peer.pid : -1);
+    json_add_count(object, "queued_updates", stream->queued);
+    json_add_count(object, "updates", totals->updates[KIND_SPARSE] + totals->updates[KIND_DENSE]);
+    json_add_count(object, "empty_updates", totals->empty_updates);
+    json_add_count(object, "rows", totals->rows);
+    json_add_count(object, "bytes", totals->bytes);
+    json_add_count(object, "journal_bytes", stream->status.used_bytes);
+    json_add_count(object, "journal_quota_bytes", stream->config->max_bytes);
+    json_object *sinks = json_add_object(object, "sinks");
+    for (size_t i = 0; i < stream->outlet_count; i++)
+        add_sink(sinks, stream->outlets[i]);
+}
+
+json_object *status_report(const struct daemon *daemon, const struct peer *peer)
+{
+    json_object *report = json_create();
+    const struct stream *stream;
+    struct error denied;
+    bool healthy = true;
+    json_add_text(report, "release", STEPRELAY_RELEASE);
+    json_add_integer(report, "pid", getpid());
+    json_add_seconds(report, "uptime_seconds", clock_steady() - daemon->started_at);
+    json_add_bool(report, "stopping", daemon->stopping);
+    json_add_count(report, "connections", daemon->connection_count);
+    json_add_text(report, "config_error",
+                  daemon->config_error.kind == ERROR_NONE ? NULL : daemon->config_error.text);
+    json_object *streams = json_add_object(report, "streams");
+    for_each_configured_stream(stream, daemon) {
+        if (!peer_is_operator(peer) && !peer_may_write(peer, stream->config, stream->name, &denied))
+            continue;
+        add_stream(streams, stream);
+        healthy &= stream_is_healthy(stream);
+    }
+    json_add_bool(report, "healthy", healthy);
+    return report;
+}
+
+void status_summary(const struct daemon *daemon, char *out, size_t size)
+{
+    const struct stream *stream;
+    unsigned streams = 0;
+    unsigned troubles = 0;
+    char first[3 * NAME_MAX_BYTES] = "";
+    for_each_configured_stream(stream, daemon) {
+        enum journal_state state = stream->status.state;
+        streams++;
+        if (state != JOURNAL_OK && troubles++ == 0)
+            text_format(first, sizeof first, "%s is %s", stream->name, stream_state_name(state));
+        for (size_t i = 0; i < stream->outlet_count; i++) {
+            const struct outlet *outlet = stream->outlets[i];
+            if (outlet->status.state != SINK_OK && troubles++ == 0)
+                text_format(first, sizeof first, "%s/%s is %s", stream->name, outlet->config->name,
+                            sink_state_name(outlet->status.state));
+        }
+    }
+    char more[48] = "";
+    if (troubles > 1)
+        text_format(more, sizeof more, ", and %u more are not ok", troubles - 1);
+    text_format(out, size, "%u stream%s; %s%s%s", streams, streams == 1 ? "" : "s",
+                troubles == 0 ? "all ok" : first, more,
+                daemon->config_error.kind == ERROR_NONE ? "" : "; the last reload was rejected");
+}

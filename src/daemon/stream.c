@@ -1,0 +1,328 @@
+#include "daemon/stream.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/alloc.h"
+#include "base/clock.h"
+#include "config/words.h"
+#include "daemon/trainer.h"
+
+/* Under steady back-pressure the journal is full and not full many times a second. */
+#define FULL_CALM (5 * SECOND)
+
+static void on_wake(uv_async_t *handle)
+{
+    struct stream *stream = handle->data;
+    stream_refresh(stream);
+    daemon_advance(stream->daemon);
+}
+
+static void wake(void *context)
+{
+    uv_async_send(&((struct stream *)context)->wake);
+}
+
+struct notifier stream_notifier(struct stream *stream)
+{
+    return (struct notifier){wake, stream};
+}
+
+static struct journal_limits limits_of(const struct stream *stream)
+{
+    const struct config *config = stream->daemon->config;
+    return (struct journal_limits){stream->config ? stream->config->max_bytes
+                                                  : config->journal.max_bytes,
+                                   config->journal.reserve_bytes};
+}
+
+struct stream *stream_create(struct daemon *daemon, const char *name)
+{
+    struct stream *stream = alloc_zeroed(1, sizeof *stream);
+    size_t size = strlen(daemon->journal_dir) + strlen(name) + 2;
+    stream->daemon = daemon;
+    stream->name = alloc_text(name);
+    stream->directory = alloc_zeroed(size, 1);
+    text_format(stream->directory, size, "%s/%s", daemon->journal_dir, name);
+    uv_async_init(daemon->loop, &stream->wake, on_wake);
+    stream->wake.data = stream;
+    stream->journal =
+        journal_create(name, stream->directory, limits_of(stream), stream_notifier(stream));
+    holds_set_keep_all(journal_get_holds(stream->journal), true);
+    memory_init(&stream->accepted);
+    stream->run = stream->accepted.run;
+    memcpy(stream->last_step, stream->accepted.rules.last_step, sizeof stream->last_step);
+    TAILQ_INSERT_TAIL(&daemon->streams, stream, link);
+    return stream;
+}
+
+struct outlet *stream_find_outlet(const struct stream *stream, const char *name)
+{
+    for (size_t i = 0; i < stream->outlet_count; i++)
+        if (strcmp(stream->outlets[i]->config->name, name) == 0)
+            return stream->outlets[i];
+    return NULL;
+}
+
+struct outlet *stream_require_outlet(const struct stream *stream, const char *name,
+                                     struct error *error)
+{
+    const char *names[STREAM_MAX_SINKS + 1] = {0};
+    struct outlet *outlet = stream_find_outlet(stream, name);
+    if (outlet)
+        return outlet;
+    for (size_t i = 0; i < stream->outlet_count; i++)
+        names[i] = stream->outlets[i]->config->name;
+    error_set(error, ERROR_INVALID, "stream %s has no sink \"%s\"", stream->name, name);
+    word_suggest(name, names, error);
+    return NULL;
+}
+
+static void remove_outlet(struct stream *stream, struct outlet *outlet)
+{
+    struct lag lag = outlet_lag(outlet);
+    bool stream_remains = stream->config != NULL;
+    log_event(lag.updates > 0 ? LEVEL_ERROR : LEVEL_INFO,
+              stream_remains ? "sink_removed" : "stream_removed", LOG_TEXT("stream", stream->name),
+              LOG_TEXT("sink", outlet->config->name), LOG_INT("backlog_updates", lag.updates));
+    outlet_retire(outlet, stream_remains);
+}
+
+/* New holds come before old ones go, so that no segment slips away in between. */
+void stream_configure(struct stream *stream, struct stream_config *config)
+{
+    struct holds *holds = journal_get_holds(stream->journal);
+    struct outlet *outlets[STREAM_MAX_SINKS];
+    size_t count = config ? config->sink_count : 0;
+    stream_config_free(stream->config);
+    stream->config = config;
+    for (size_t i = 0; i < count; i++) {
+        outlets[i] = stream_find_outlet(stream, config->sinks[i].name);
+        if (outlets[i])
+            outlet_reconfigure(outlets[i], &config->sinks[i]);
+        else
+            outlets[i] = outlet_create(stream, &config->sinks[i]);
+    }
+    holds_set_keep_all(holds, !config);
+    for (size_t old = 0; old < stream->outlet_count; old++) {
+        bool stays = false;
+        for (size_t i = 0; i < count; i++)
+            stays |= outlets[i] == stream->outlets[old];
+        if (!stays)
+            remove_outlet(stream, stream->outlets[old]);
+    }
+    for (size_t i = 0; i < count; i++)
+        stream->outlets[i] = outlets[i];
+    stream->outlet_count = count;
+    journal_set_limits(stream->journal, limits_of(stream));
+    if (stream->trainer)
+        trainer_check_still_welcome(stream->trainer);
+    stream_refresh(stream);
+}
+
+void stream_submit(struct stream *stream, struct submission *submission)
+{
+    stream->queued++;
+    journal_submit(stream->journal, &submission->item);
+}
+
+void submission_free(const struct stream *stream, struct submission *submission)
+{
+    if (!submission)
+        return;
+    if (submission->owns_descriptor)
+        worker_close_descriptor(&stream->daemon->closer, submission->item.payload.fd);
+    bytes_free(&submission->item.body);
+    free((void *)submission->item.payload.data);
+    free(submission);
+}
+
+static void note_run(struct stream *stream, const struct run *run)
+{
+    stream->run = *run;
+    for (size_t kind = 0; kind < KIND_COUNT; kind++)
+        stream->last_step[kind] = NO_STEP;
+    log_event(LEVEL_INFO, "run_started", LOG_TEXT("stream", stream->name),
+              LOG_INT("run", run->number), LOG_INT("start_step", run->start_step));
+    /* A sink that another host has blocked may go on now. */
+    for (size_t i = 0; i < stream->outlet_count; i++)
+        delivery_retry_now(stream->outlets[i]->delivery);
+}
+
+static void note_piece(struct stream *stream, const struct submission *done)
+{
+    stream->last_step[done->kind] = done->step;
+    stream->totals.updates[done->kind]++;
+    stream->totals.empty_updates += done->is_empty;
+    stream->totals.rows += done->rows;
+    stream->totals.bytes += done->item.payload.size;
+    if (log_wants_updates())
+        log_event(LEVEL_INFO, "journalled", LOG_TEXT("stream", stream->name),
+                  LOG_TEXT("kind", kind_name(done->kind)), LOG_INT("step", done->step),
+                  LOG_INT("sequence", done->item.sequence), LOG_INT("entries", done->entries),
+                  LOG_INT("bytes", done->item.payload.size),
+                  LOG_SECONDS("latency", clock_wall_since(done->piece.pushed_at)));
+}
+
+static void take_in_durable(struct stream *stream, struct journal_item *next)
+{
+    while (next) {
+        struct submission *done = (struct submission *)next;
+        next = next->next;
+        stream->queued--;
+        if (done->item.type == ITEM_RUN)
+            note_run(stream, &done->piece.run);
+        else
+            note_piece(stream, done);
+        trainer_note_durable(done->trainer, done);
+        submission_free(stream, done);
+    }
+}
+
+static void refresh_journal_status(struct stream *stream)
+{
+    struct journal_status *status = &stream->status;
+    struct error error;
+    bool started = journal_start(stream->journal, &error);
+    journal_get_status(stream->journal, status);
+    uint64_t silence = status->busy_since ? clock_steady() - status->busy_since : 0;
+    if (!started) {
+        status->state = JOURNAL_FAILING;
+        status->error = error;
+    } else if (silence > stream->daemon->config->limits.stall_timeout &&
+               status->state != JOURNAL_FAILING) {
+        status->state = JOURNAL_FAILING;
+        error_set(&status->error, ERROR_SYSTEM, "%s has not answered for %.0f s; check its disk",
+                  stream->directory, clock_seconds(silence));
+    }
+    if (status->open && !stream->has_memory) {
+        stream->has_memory = true;
+        journal_take_memory(stream->journal, &stream->accepted);
+        stream->run = stream->accepted.run;
+        memcpy(stream->last_step, stream->accepted.rules.last_step, sizeof stream->last_step);
+    }
+}
+
+static void log_trouble(struct stream *stream)
+{
+    enum journal_state state = stream->status.state;
+    unsigned severity = state == JOURNAL_FAILING ? 2 : state == JOURNAL_FULL;
+    struct outage_timing timing = {stream->daemon->config->limits.summary_interval, FULL_CALM};
+    enum outage_news news = outage_observe(&stream->trouble, severity, clock_steady(), timing);
+    if (news == OUTAGE_NO_NEWS)
+        return;
+    struct error cause;
+    const char *text = stream_takes_pushes(stream, &cause) ? NULL : cause.text;
+    const char *event = state == JOURNAL_FULL ? "journal_full" : "journal_failed";
+    enum log_level level = LEVEL_ERROR;
+    if (news != OUTAGE_BEGAN) {
+        event = news == OUTAGE_ENDED ? "journal_recovered" : "journal_still_refusing";
+        level = news == OUTAGE_ENDED ? LEVEL_INFO : LEVEL_WARNING;
+    }
+    log_event(level, event, LOG_TEXT("stream", stream->name),
+              LOG_SECONDS("duration", outage_duration(&stream->trouble)), LOG_TEXT("error", text));
+}
+
+static void count_waiting(struct stream *stream)
+{
+    uint64_t now = clock_steady();
+    if (stream->waiting_since > 0)
+        stream->totals.trainer_wait += now - stream->waiting_since;
+    stream->waiting_since = stream->trainer && stream->status.state != JOURNAL_OK ? now : 0;
+}
+
+void stream_refresh(struct stream *stream)
+{
+    /* In this order, so that the status covers every item. */
+    struct journal_item *durable = journal_collect(stream->journal);
+    refresh_journal_status(stream);
+    take_in_durable(stream, durable);
+    retirees_sweep(stream->daemon);
+    for (size_t i = 0; i < stream->outlet_count; i++)
+        outlet_refresh(stream->outlets[i]);
+    if (stream->config)
+        log_trouble(stream);
+    count_waiting(stream);
+    if (stream->trainer)
+        trainer_advance(stream->trainer);
+}
+
+struct welcome stream_terms(const struct stream *stream)
+{
+    struct welcome terms = {
+        .run = stream->accepted.run.number,
+        .max_update_bytes =
+            min_u64(stream->daemon->config->limits.max_update_bytes, limits_of(stream).quota),
+    };
+    for (size_t i = 0; i < stream->outlet_count; i++)
+        terms.formats |= 1U << stream->outlets[i]->config->format->id;
+    return terms;
+}
+
+int64_t stream_newest_step(const struct stream *stream)
+{
+    struct rules steps = {.start_step = stream->run.start_step};
+    memcpy(steps.last_step, stream->last_step, sizeof steps.last_step);
+    return rules_newest_step(&steps);
+}
+
+uint64_t stream_newest_known_run(const struct stream *stream)
+{
+    uint64_t newest = stream->accepted.run.number;
+    for (size_t i = 0; i < stream->outlet_count; i++) {
+        const struct delivery_status *status = &stream->outlets[i]->status;
+        newest = max_u64(newest, max_u64(status->destination_run, status->cursor.run));
+    }
+    return newest;
+}
+
+const char *stream_state_name(enum journal_state state)
+{
+    static const char *const names[] = {"opening", "ok", "full", "failing"};
+    return names[state];
+}
+
+static const struct outlet *slowest_required(const struct stream *stream)
+{
+    const struct outlet *slowest = NULL;
+    for (size_t i = 0; i < stream->outlet_count; i++) {
+        const struct outlet *outlet = stream->outlets[i];
+        if (outlet->config->required &&
+            (!slowest || outlet->status.cursor.position < slowest->status.cursor.position))
+            slowest = outlet;
+    }
+    return slowest;
+}
+
+bool stream_takes_pushes(const struct stream *stream, struct error *cause)
+{
+    char quota[QUANTITY_BYTES];
+    if (stream->status.state == JOURNAL_OK)
+        return true;
+    if (stream->status.state == JOURNAL_OPENING)
+        return failure(cause, ERROR_SYSTEM, "the journal of stream %s is being opened",
+                       stream->name);
+    if (stream->status.state == JOURNAL_FAILING)
+        return failure(cause, ERROR_SYSTEM, "the journal of stream %s is failing: %s", stream->name,
+                       stream->status.error.text);
+    error_set(cause, ERROR_LIMIT, "the journal of stream %s is full (its quota, max_bytes, is %s)",
+              stream->name, size_show(limits_of(stream).quota, quota));
+    const struct outlet *slowest = slowest_required(stream);
+    if (slowest) {
+        struct error holdup;
+        outlet_describe(slowest, &holdup);
+        error_add_remedy(cause, "%s", holdup.text);
+    }
+    return false;
+}
+
+bool stream_is_healthy(const struct stream *stream)
+{
+    bool healthy = stream->status.state == JOURNAL_OK || stream->status.state == JOURNAL_OPENING;
+    for (size_t i = 0; i < stream->outlet_count; i++) {
+        const struct outlet *outlet = stream->outlets[i];
+        healthy &= !outlet->config->required || outlet->status.state == SINK_OK;
+    }
+    return healthy;
+}

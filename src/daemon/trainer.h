@@ -1,0 +1,44 @@
+/* The role of a connection that writes a stream.
+ *
+ * A stream has one trainer at a time, and keeps it until all that it pushed is durable, also after
+ * its process has died. The next one waits for that, so it always starts from a journal that is
+ * level with what the stream has accepted. */
+#pragma once
+
+#include "daemon/connection.h"
+#include "daemon/stream.h"
+#include "daemon/upload.h"
+
+struct trainer {
+    struct connection *connection;
+    struct stream *stream;
+    struct hello hello;
+    bool welcomed;
+    bool uses_reserve;
+    int buffer_fd;
+    uint64_t buffer_bytes;
+    struct upload *upload; /* the inline payload that is coming in */
+
+    uint32_t queued;
+    uint64_t queued_bytes;
+    uint64_t accepted_number;
+    uint64_t durable_number;
+    uint64_t told_number;
+    char told_cause[WAIT_SUBJECT_END][ERROR_TEXT_BYTES];
+
+    bool flushing;
+    struct flush flush;
+    uint64_t flush_number;   /* the last push before it */
+    uint64_t flush_position; /* 0 until that push is durable */
+};
+
+/* Gives the connection its role, unless the HELLO is refused. */
+bool trainer_greet(struct connection *connection, struct scanner body, struct error *error);
+/* Whether the connection is a trainer that waits for its turn. */
+bool trainer_is_waiting(const struct connection *connection);
+
+void trainer_advance(struct trainer *trainer);
+void trainer_note_durable(struct trainer *trainer, const struct submission *submission);
+/* Dismisses it if a reload has taken away its stream or its access. */
+void trainer_check_still_welcome(struct trainer *trainer);
+void trainer_submit(struct trainer *trainer, struct submission *submission);

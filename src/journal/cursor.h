@@ -1,0 +1,41 @@
+/* How far one sink has come, in a file beside the journal's segments.
+ *
+ * It is written after each delivery, but synced only before a segment may go. A stale cursor costs
+ * nothing but a replay, since a backend does not write what its destination already holds. */
+#pragma once
+
+#include "base/file.h"
+#include "update/run.h"
+
+struct cursor {
+    uint64_t journal;
+    uint64_t destination; /* a checksum of its name, to notice a redirect */
+    uint64_t sequence;    /* the sink is done with every update up to this one */
+    uint64_t position;    /* of the oldest record still needed */
+    uint64_t run;
+    int64_t step;            /* the highest passed in that run, else its start_step */
+    struct position written; /* the last update that the destination confirmed */
+    uint64_t bookmark;       /* the backend's own note on that */
+    struct gap last_gap;
+    bool gap_open; /* no update has told readers of last_gap yet */
+    uint64_t dropped_updates;
+};
+
+/* ERROR_DAMAGED if neither copy in the file is intact, and os_code ENOENT if there is no file. */
+bool cursor_load(const char *directory, const char *sink, struct cursor *cursor,
+                 struct error *error);
+/* Opens the file for cursor_save, and creates it if need be. Later saves take no new space. */
+bool cursor_open(struct file *file, const char *directory, const char *sink,
+                 const struct cursor *cursor, struct error *error);
+bool cursor_save(const struct file *file, const struct cursor *cursor, struct error *error);
+/* Removes the cursor and the pause mark. */
+bool cursor_remove(const char *directory, const char *sink, struct error *error);
+
+/* Calls `visit` for every intact cursor in a journal's directory. */
+bool cursor_each(const char *directory,
+                 void (*visit)(const char *sink, const struct cursor *cursor, void *context),
+                 void *context, struct error *error);
+
+/* A pause has a file of its own, so that it can be stored while the sink's thread hangs. */
+bool pause_mark_load(const char *directory, const char *sink, bool *paused, struct error *error);
+bool pause_mark_store(const char *directory, const char *sink, bool paused, struct error *error);

@@ -1,0 +1,129 @@
+#include "journal/holds.h"
+
+#include <string.h>
+
+void holds_init(struct holds *holds, struct journal_map *map, struct bell *journal_bell)
+{
+    *holds = (struct holds){.map = map, .journal_bell = journal_bell};
+    pthread_mutex_init(&holds->lock, NULL);
+}
+
+void holds_destroy(struct holds *holds)
+{
+    pthread_mutex_destroy(&holds->lock);
+}
+
+void hold_add(struct holds *holds, struct hold *hold)
+{
+    pthread_mutex_lock(&holds->lock);
+    hold->next = holds->first;
+    holds->first = hold;
+    pthread_mutex_unlock(&holds->lock);
+}
+
+void hold_remove(struct holds *holds, struct hold *hold)
+{
+    pthread_mutex_lock(&holds->lock);
+    for (struct hold **link = &holds->first; *link; link = &(*link)->next) {
+        if (*link == hold) {
+            *link = hold->next;
+            holds->reusable_from = map_view(holds->map, 0).end.position;
+            break;
+        }
+    }
+    pthread_mutex_unlock(&holds->lock);
+    bell_ring(holds->journal_bell);
+}
+
+void hold_move(struct holds *holds, struct hold *hold, uint64_t position, uint64_t sequence)
+{
+    pthread_mutex_lock(&holds->lock);
+    bool is_news = position != hold->position || holds->journal_waits;
+    hold->position = position;
+    hold->sequence = sequence;
+    pthread_mutex_unlock(&holds->lock);
+    if (is_news)
+        bell_ring(holds->journal_bell);
+}
+
+bool hold_is_left_behind(struct holds *holds, const struct hold *hold)
+{
+    pthread_mutex_lock(&holds->lock);
+    bool behind = hold->position < hold->pushed_to;
+    pthread_mutex_unlock(&holds->lock);
+    return behind;
+}
+
+void holds_set_keep_all(struct holds *holds, bool keep_all)
+{
+    pthread_mutex_lock(&holds->lock);
+    holds->keep_all = keep_all;
+    pthread_mutex_unlock(&holds->lock);
+    bell_ring(holds->journal_bell);
+}
+
+bool holds_keep_all(struct holds *holds)
+{
+    pthread_mutex_lock(&holds->lock);
+    bool keep_all = holds->keep_all;
+    pthread_mutex_unlock(&holds->lock);
+    return keep_all;
+}
+
+bool holds_include(struct holds *holds, const char *sink)
+{
+    pthread_mutex_lock(&holds->lock);
+    const struct hold *hold = holds->first;
+    while (hold && strcmp(hold->sink, sink) != 0)
+        hold = hold->next;
+    pthread_mutex_unlock(&holds->lock);
+    return hold != NULL;
+}
+
+void holds_ring_sinks(struct holds *holds)
+{
+    pthread_mutex_lock(&holds->lock);
+    for (struct hold *hold = holds->first; hold; hold = hold->next)
+        bell_ring(hold->bell);
+    pthread_mutex_unlock(&holds->lock);
+}
+
+bool holds_have_passed(struct holds *holds, uint64_t sequence)
+{
+    pthread_mutex_lock(&holds->lock);
+    bool passed = !holds->keep_all;
+    for (const struct hold *hold = holds->first; hold; hold = hold->next)
+        passed &= !hold->required || hold->sequence >= sequence;
+    holds->journal_waits = !passed;
+    pthread_mutex_unlock(&holds->lock);
+    return passed;
+}
+
+static void leave_behind(struct holds *holds, uint64_t position)
+{
+    for (struct hold *hold = holds->first; hold; hold = hold->next) {
+        if (hold->position < position) {
+            hold->pushed_to = position;
+            holds->reusable_from = max_u64(holds->reusable_from, position);
+            bell_ring(hold->bell);
+        }
+    }
+}
+
+bool holds_release_oldest(struct holds *holds, bool by_force, struct segment_name *released,
+                          bool *reusable)
+{
+    pthread_mutex_lock(&holds->lock);
+    struct journal_view oldest = map_view(holds->map, 0);
+    bool unheld = !holds->keep_all && oldest.segment_limit < oldest.end.position;
+    for (const struct hold *hold = holds->first; hold; hold = hold->next)
+        unheld &= hold->position >= oldest.segment_limit || (by_force && !hold->required);
+    if (unheld) {
+        leave_behind(holds, oldest.segment_limit);
+        map_drop_oldest(holds->map);
+        *released = oldest.segment;
+        *reusable = oldest.segment.base >= holds->reusable_from;
+    }
+    pthread_mutex_unlock(&holds->lock);
+    return unheld;
+}

@@ -1,0 +1,417 @@
+#include "journal/journal.h"
+
+#include <errno.h>
+#include <stdlib.h>
+
+#include "base/alloc.h"
+#include "base/clock.h"
+#include "base/log.h"
+#include "journal/cursor.h"
+
+#define MAX_SEGMENT_BYTES (64 * MIB)
+/* A group ends here, so that its first update does not wait long for its last. */
+#define GROUP_BYTES (16 * MIB)
+#define FIRST_RETRY (10 * MILLISECOND)
+#define SLOWEST_RETRY SECOND
+
+struct item_list {
+    struct journal_item *first;
+    struct journal_item *last;
+};
+
+struct journal {
+    char *stream;
+    struct notifier notifier;
+    pthread_t thread;
+    bool started;
+    struct bell bell;
+    struct journal_map map;
+    struct holds holds;
+
+    /* The thread's own. */
+    struct journal_writer writer;
+    uint64_t retry_delay; /* 0 unless the last attempt failed */
+    bool disk_is_full;
+
+    pthread_mutex_t lock; /* guards the rest */
+    struct journal_limits limits;
+    struct item_list waiting;
+    struct item_list durable;
+    struct journal_status status;
+    struct memory recovered;
+    bool stopping;
+};
+
+static void list_append(struct item_list *list, struct journal_item *first,
+                        struct journal_item *last)
+{
+    last->next = NULL;
+    *(list->last ? &list->last->next : &list->first) = first;
+    list->last = last;
+}
+
+static struct journal_limits get_limits(struct journal *journal)
+{
+    pthread_mutex_lock(&journal->lock);
+    struct journal_limits limits = journal->limits;
+    pthread_mutex_unlock(&journal->lock);
+    return limits;
+}
+
+static uint64_t segment_bytes(struct journal_limits limits)
+{
+    return min_u64(limits.quota / 8, MAX_SEGMENT_BYTES);
+}
+
+static uint64_t used_bytes(struct journal *journal)
+{
+    return journal->writer.end - map_view(&journal->map, 0).oldest;
+}
+
+static void set_busy(struct journal *journal, bool busy)
+{
+    pthread_mutex_lock(&journal->lock);
+    journal->status.busy_since = busy ? clock_steady() : 0;
+    pthread_mutex_unlock(&journal->lock);
+}
+
+static void set_state(struct journal *journal, enum journal_state state, const struct error *error)
+{
+    pthread_mutex_lock(&journal->lock);
+    bool is_news = state != journal->status.state || error;
+    journal->status.state = state;
+    if (error)
+        journal->status.error = *error;
+    pthread_mutex_unlock(&journal->lock);
+    if (is_news)
+        notify(journal->notifier);
+}
+
+static void settle_removed_sink(const char *sink, const struct cursor *cursor, void *context)
+{
+    struct journal *journal = context;
+    struct error ignored; /* it is reported again at the next start */
+    if (holds_include(&journal->holds, sink))
+        return;
+    uint64_t newest = journal->writer.synced.sequence;
+    uint64_t backlog = newest - min_u64(cursor->sequence, newest);
+    bool stream_remains = !holds_keep_all(&journal->holds);
+    log_event(backlog > 0 ? LEVEL_ERROR : LEVEL_INFO,
+              stream_remains ? "sink_removed" : "stream_removed",
+              LOG_TEXT("stream", journal->stream), LOG_TEXT("sink", sink),
+              LOG_INT("backlog_updates", backlog));
+    if (stream_remains)
+        (void)cursor_remove(journal->map.directory, sink, &ignored);
+}
+
+static bool open_journal(struct journal *journal, struct error *error)
+{
+    struct journal_writer *writer = &journal->writer;
+    struct recovery recovery;
+    struct error ignored; /* recovery has just read the same files */
+    if (!writer_open(writer, &recovery, error))
+        return false;
+    if (recovery.surplus_bytes > 0)
+        log_event(LEVEL_WARNING, "journal_tail_cut", LOG_TEXT("stream", journal->stream),
+                  LOG_TEXT("file", writer->segment.file.path),
+                  LOG_INT("bytes", recovery.surplus_bytes),
+                  LOG_TEXT("note", "the last stop was not clean; none of this was acknowledged"));
+    if (recovery.damaged_bytes > 0)
+        log_event(LEVEL_ERROR, "journal_damaged", LOG_TEXT("stream", journal->stream),
+                  LOG_TEXT("file", writer->segment.file.path),
+                  LOG_INT("bytes", recovery.damaged_bytes),
+                  LOG_TEXT("note", "sinks that need these bytes will block; check the disk"));
+    log_event(LEVEL_INFO, "journal_opened", LOG_TEXT("stream", journal->stream),
+              LOG_INT("run", writer->synced.run), LOG_INT("sequence", writer->synced.sequence),
+              LOG_INT("bytes", used_bytes(journal)));
+    (void)cursor_each(journal->map.directory, settle_removed_sink, journal, &ignored);
+
+    pthread_mutex_lock(&journal->lock);
+    memory_copy(&journal->recovered, &writer->memory);
+    journal->status.open = true;
+    pthread_mutex_unlock(&journal->lock);
+    notify(journal->notifier);
+    holds_ring_sinks(&journal->holds);
+    return true;
+}
+
+static bool release_oldest(struct journal *journal, bool by_force)
+{
+    struct segment_name name;
+    bool reusable;
+    struct error error;
+    if (!holds_release_oldest(&journal->holds, by_force, &name, &reusable))
+        return false;
+    struct journal_limits limits = get_limits(journal);
+    uint64_t room = limits.quota - min_u64(used_bytes(journal), limits.quota);
+    uint64_t reusable_bytes = min_u64(2 * MAX_SEGMENT_BYTES, room / 2);
+    if (!writer_retire(&journal->writer, name,
+                       reusable && !journal->disk_is_full ? reusable_bytes : 0, &error))
+        log_event(LEVEL_WARNING, "segment_not_removed", LOG_TEXT("stream", journal->stream),
+                  LOG_TEXT("error", error.text));
+    notify(journal->notifier);
+    return true;
+}
+
+static bool has_room(struct journal *journal, uint64_t size, bool may_use_reserve)
+{
+    struct journal_limits limits = get_limits(journal);
+    while (used_bytes(journal) + size > limits.quota) {
+        if (!release_oldest(journal, false) && !release_oldest(journal, true))
+            /* With no backlog, waiting would free nothing. */
+            return holds_have_passed(&journal->holds, journal->writer.sequence) ||
+                   (may_use_reserve && used_bytes(journal) < limits.quota + limits.reserve);
+    }
+    if (used_bytes(journal) + size + journal->writer.spare_bytes > limits.quota)
+        writer_shrink_spare(&journal->writer);
+    return true;
+}
+
+/* The item after `last`, or the first, if it may be written now. */
+static struct journal_item *admit_next(struct journal *journal, const struct journal_item *last,
+                                       bool *is_full)
+{
+    pthread_mutex_lock(&journal->lock);
+    struct journal_item *item = last ? last->next : journal->waiting.first;
+    bool may_use_reserve = item && (item->may_use_reserve || item->type == ITEM_RUN);
+    pthread_mutex_unlock(&journal->lock);
+    if (!item)
+        return NULL;
+    uint64_t size = RECORD_HEADER_BYTES + item->body.size + item->payload.size;
+    *is_full = !has_room(journal, size, may_use_reserve);
+    return *is_full ? NULL : item;
+}
+
+static void hand_back(struct journal *journal, struct journal_item *last, uint64_t sync_time)
+{
+    pthread_mutex_lock(&journal->lock);
+    struct journal_item *first = journal->waiting.first;
+    journal->waiting.first = last->next;
+    if (!last->next)
+        journal->waiting.last = NULL;
+    list_append(&journal->durable, first, last);
+    histogram_add(&journal->status.sync_time, sync_time);
+    pthread_mutex_unlock(&journal->lock);
+    notify(journal->notifier);
+    holds_ring_sinks(&journal->holds);
+}
+
+static bool write_group(struct journal *journal, bool *wrote, bool *is_full, struct error *error)
+{
+    struct journal_writer *writer = &journal->writer;
+    /* After a failure one item goes alone, since a full disk may have room for that. */
+    uint64_t group_bytes =
+        journal->retry_delay > 0 ? 0 : min_u64(GROUP_BYTES, segment_bytes(get_limits(journal)));
+    uint64_t start = writer->end;
+    struct journal_item *last = NULL;
+    for (struct journal_item *item; (item = admit_next(journal, last, is_full));) {
+        if (!writer_append(writer, &item->body, item->type == ITEM_PIECE ? &item->payload : NULL,
+                           error))
+            return false;
+        item->sequence = writer->sequence;
+        last = item;
+        if (writer->end - start >= group_bytes || writer->pending_records.size >= MIB)
+            break;
+    }
+    *wrote = last != NULL;
+    if (!last)
+        return true;
+    uint64_t began = clock_steady();
+    if (!writer_commit(writer, error))
+        return false;
+    hand_back(journal, last, clock_steady() - began);
+    return true;
+}
+
+static bool work(struct journal *journal, bool *wrote, struct error *error)
+{
+    struct journal_writer *writer = &journal->writer;
+    if (!map_view(&journal->map, 0).open && !open_journal(journal, error))
+        return false;
+    while (release_oldest(journal, false)) {
+    }
+    /* On a full disk, end the newest segment early: only then can it go. */
+    uint64_t base = writer->segment.name.base;
+    uint64_t rotate_at = journal->disk_is_full ? 0 : segment_bytes(get_limits(journal));
+    if (!writer_prepare(writer, rotate_at, error))
+        return false;
+    if (writer->segment.name.base != base)
+        holds_ring_sinks(&journal->holds);
+
+    bool is_full = false;
+    if (!write_group(journal, wrote, &is_full, error))
+        return false;
+    is_full = is_full || !has_room(journal, 0, false);
+    set_state(journal, is_full ? JOURNAL_FULL : JOURNAL_OK, NULL);
+    return true;
+}
+
+static void note_failure(struct journal *journal, struct error *error)
+{
+    struct error again;
+    journal->retry_delay = min_u64(max_u64(2 * journal->retry_delay, FIRST_RETRY), SLOWEST_RETRY);
+    journal->disk_is_full = error->os_code == ENOSPC || error->os_code == EDQUOT;
+    if (journal->disk_is_full)
+        error_add_remedy(error, "it goes on once the sinks catch up or space is freed; keep "
+                                "journal.max_bytes below the disk's size");
+    set_state(journal, JOURNAL_FAILING, error);
+    if (!map_view(&journal->map, 0).open)
+        return;
+    /* At once: the failed group's bytes must not outlive this process, or use up the disk. */
+    (void)writer_prepare(&journal->writer, UINT64_MAX, &again);
+    if (journal->disk_is_full) {
+        writer_shrink_spare(&journal->writer);
+        if (journal->retry_delay == SLOWEST_RETRY)
+            (void)release_oldest(journal, true);
+    }
+}
+
+static bool is_stopping(struct journal *journal)
+{
+    pthread_mutex_lock(&journal->lock);
+    bool stopping = journal->stopping;
+    pthread_mutex_unlock(&journal->lock);
+    return stopping;
+}
+
+static void *run(void *argument)
+{
+    struct journal *journal = argument;
+    struct error error;
+    while (!is_stopping(journal)) {
+        bool wrote = false;
+        set_busy(journal, true);
+        if (work(journal, &wrote, &error)) {
+            journal->retry_delay = 0;
+            journal->disk_is_full = false;
+            set_busy(journal, false);
+            if (!wrote)
+                bell_wait(&journal->bell, NO_DEADLINE);
+            continue;
+        }
+        note_failure(journal, &error);
+        set_busy(journal, false);
+        uint64_t retry_at = clock_steady() + journal->retry_delay;
+        while (clock_steady() < retry_at && !is_stopping(journal))
+            bell_wait(&journal->bell, retry_at);
+    }
+    if (map_view(&journal->map, 0).open && !writer_finish(&journal->writer, &error))
+        log_event(LEVEL_WARNING, "journal_not_closed", LOG_TEXT("stream", journal->stream),
+                  LOG_TEXT("error", error.text));
+    pthread_mutex_lock(&journal->lock);
+    journal->status.finished = true;
+    pthread_mutex_unlock(&journal->lock);
+    notify(journal->notifier);
+    return NULL;
+}
+
+struct journal *journal_create(const char *stream, const char *directory,
+                               struct journal_limits limits, struct notifier notifier)
+{
+    struct journal *journal = alloc_zeroed(1, sizeof *journal);
+    journal->stream = alloc_text(stream);
+    journal->notifier = notifier;
+    journal->limits = limits;
+    pthread_mutex_init(&journal->lock, NULL);
+    bell_init(&journal->bell);
+    map_init(&journal->map, directory);
+    holds_init(&journal->holds, &journal->map, &journal->bell);
+    writer_init(&journal->writer, &journal->map);
+    memory_init(&journal->recovered);
+    return journal;
+}
+
+bool journal_start(struct journal *journal, struct error *error)
+{
+    journal->started =
+        journal->started || thread_start(&journal->thread, "journal", run, journal, error);
+    return journal->started;
+}
+
+void journal_stop(struct journal *journal)
+{
+    pthread_mutex_lock(&journal->lock);
+    journal->stopping = true;
+    journal->status.finished |= !journal->started;
+    pthread_mutex_unlock(&journal->lock);
+    bell_ring(&journal->bell);
+}
+
+void journal_destroy(struct journal *journal)
+{
+    if (!journal)
+        return;
+    if (journal->started)
+        pthread_join(journal->thread, NULL);
+    memory_free(&journal->recovered);
+    writer_free(&journal->writer);
+    holds_destroy(&journal->holds);
+    map_free(&journal->map);
+    bell_destroy(&journal->bell);
+    pthread_mutex_destroy(&journal->lock);
+    free(journal->stream);
+    free(journal);
+}
+
+void journal_set_limits(struct journal *journal, struct journal_limits limits)
+{
+    pthread_mutex_lock(&journal->lock);
+    journal->limits = limits;
+    pthread_mutex_unlock(&journal->lock);
+    bell_ring(&journal->bell);
+}
+
+void journal_get_status(struct journal *journal, struct journal_status *status)
+{
+    pthread_mutex_lock(&journal->lock);
+    *status = journal->status;
+    pthread_mutex_unlock(&journal->lock);
+    struct journal_view view = map_view(&journal->map, 0);
+    status->end = view.end;
+    status->used_bytes = view.end.position - view.oldest;
+}
+
+void journal_take_memory(struct journal *journal, struct memory *memory)
+{
+    memory_free(memory);
+    pthread_mutex_lock(&journal->lock);
+    *memory = journal->recovered;
+    memory_init(&journal->recovered);
+    pthread_mutex_unlock(&journal->lock);
+}
+
+void journal_submit(struct journal *journal, struct journal_item *item)
+{
+    pthread_mutex_lock(&journal->lock);
+    list_append(&journal->waiting, item, item);
+    pthread_mutex_unlock(&journal->lock);
+    bell_ring(&journal->bell);
+}
+
+void journal_open_reserve(struct journal *journal)
+{
+    pthread_mutex_lock(&journal->lock);
+    for (struct journal_item *item = journal->waiting.first; item; item = item->next)
+        item->may_use_reserve = true;
+    pthread_mutex_unlock(&journal->lock);
+    bell_ring(&journal->bell);
+}
+
+struct journal_item *journal_collect(struct journal *journal)
+{
+    pthread_mutex_lock(&journal->lock);
+    struct journal_item *items = journal->durable.first;
+    journal->durable = (struct item_list){0};
+    pthread_mutex_unlock(&journal->lock);
+    return items;
+}
+
+struct journal_map *journal_get_map(struct journal *journal)
+{
+    return &journal->map;
+}
+
+struct holds *journal_get_holds(struct journal *journal)
+{
+    return &journal->holds;
+}

@@ -1,0 +1,41 @@
+/* What a stream must remember after its segments are gone. No I/O. */
+#pragma once
+
+#include "journal/record.h"
+#include "update/rules.h"
+
+enum {
+    /* Writers of the current run whose resends can be recognised; the least recent is forgotten. */
+    MEMORY_MAX_CLIENTS = 1024
+};
+
+struct known_client {
+    uint64_t id;
+    uint64_t number;
+};
+
+struct memory {
+    struct run run;
+    struct rules rules;
+    struct known_client *clients; /* the most recent last */
+    uint32_t client_count;
+};
+
+void memory_init(struct memory *memory);
+void memory_free(struct memory *memory);
+
+/* Does nothing unless the run is newer. */
+void memory_begin_run(struct memory *memory, const struct run *run);
+/* Fails, and changes nothing, if the update breaks the run's rules. */
+bool memory_add_piece(struct memory *memory, const struct piece *piece, const struct update *update,
+                      struct error *error);
+/* The number of the client's newest push, or 0. */
+uint64_t memory_client_number(const struct memory *memory, uint64_t client);
+/* Takes in a record of any type whose body is intact. */
+bool memory_replay(struct memory *memory, const struct record_header *header, const uint8_t *body,
+                   struct error *error);
+
+void memory_encode(const struct memory *memory, struct bytes *out);
+/* Both replace a memory that is initialised. A failed decode leaves it as it was. */
+bool memory_decode(const uint8_t *data, size_t size, struct memory *memory, struct error *error);
+void memory_copy(struct memory *to, const struct memory *from);

@@ -1,0 +1,157 @@
+#include "journal/reader.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <inttypes.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+void reader_init(struct journal_reader *reader, struct journal_map *map)
+{
+    *reader = (struct journal_reader){.map = map};
+    segment_init(&reader->segment);
+}
+
+static void forget_reading(struct journal_reader *reader)
+{
+    if (reader->mapping)
+        munmap(reader->mapping, reader->mapping_bytes);
+    reader->mapping = NULL;
+    update_free(&reader->reading.content.update);
+}
+
+void reader_rest(struct journal_reader *reader)
+{
+    forget_reading(reader);
+    file_abandon(&reader->segment.file);
+}
+
+void reader_free(struct journal_reader *reader)
+{
+    forget_reading(reader);
+    segment_free(&reader->segment);
+}
+
+/* Moves `position` onto a place where a record can start, and looks around there. */
+static struct journal_view locate(struct journal_reader *reader, uint64_t *position)
+{
+    struct journal_view view = map_view(reader->map, *position);
+    *position = max_u64(*position, view.segment.base + SEGMENT_HEADER_BYTES);
+    return view;
+}
+
+static bool enter_segment(struct journal_reader *reader, struct segment_name name,
+                          struct error *error)
+{
+    struct segment *segment = &reader->segment;
+    if ((segment->file.fd >= 0 && segment->name.base == name.base) ||
+        segment_open(segment, reader->map->directory, name, O_RDONLY, error))
+        return true;
+    if (error->os_code == ENOENT)
+        error->kind = map_view(reader->map, name.base).oldest > name.base ? ERROR_STALE /* let go */
+                                                                          : ERROR_DAMAGED;
+    return false;
+}
+
+static void describe_damage(struct journal_reader *reader, const struct error *cause)
+{
+    struct reading *reading = &reader->reading;
+    struct segment_name segment = map_view(reader->map, reading->start).segment;
+    char name[SEGMENT_NAME_BYTES];
+    segment_name_print(segment, name);
+    reading->type = READING_DAMAGE;
+    reading->sequence_before = 0;
+    error_set(&reading->damage, ERROR_DAMAGED,
+              "the journal is damaged at bytes %" PRIu64 " to %" PRIu64 " of %s/%s (%s)",
+              reading->start - segment.base, reading->end - segment.base, reader->map->directory,
+              name, cause->text);
+}
+
+/* Without a header the damage has no length: it reaches to the next intact one. */
+static bool measure_damage(struct journal_reader *reader, struct error *error)
+{
+    struct reading *reading = &reader->reading;
+    struct error cause = *error;
+    for (uint64_t at = reading->start;;) {
+        struct record_header header;
+        struct journal_view view = locate(reader, &at);
+        if (at >= view.end.position) {
+            reading->end = view.end.position;
+            reading->sequence = view.end.sequence;
+            break;
+        }
+        if (enter_segment(reader, view.segment, error)) {
+            if (!segment_find_header(&reader->segment, &at, view.segment_limit, &header, error))
+                return false;
+            if (at < view.segment_limit) {
+                reading->end = at;
+                reading->sequence = record_sequence_before(&header);
+                break;
+            }
+        } else if (error->kind != ERROR_DAMAGED) {
+            return false;
+        }
+        at = view.segment_limit;
+    }
+    describe_damage(reader, &cause);
+    return true;
+}
+
+static bool turn_into_damage(struct journal_reader *reader, const struct error *error)
+{
+    if (error->kind != ERROR_DAMAGED)
+        return false;
+    describe_damage(reader, error);
+    return true;
+}
+
+bool reader_read(struct journal_reader *reader, uint64_t position, struct error *error)
+{
+    struct reading *reading = &reader->reading;
+    struct record_header *header = &reading->header;
+    forget_reading(reader);
+    struct journal_view view = locate(reader, &position);
+    reading->start = position;
+    reading->type = READING_END;
+    if (position >= view.end.position)
+        return true;
+    if (!enter_segment(reader, view.segment, error) ||
+        !segment_read_header(&reader->segment, position, view.segment_limit, header, error))
+        return error->kind == ERROR_DAMAGED && measure_damage(reader, error);
+
+    reading->end = position + record_bytes(header);
+    reading->sequence_before = record_sequence_before(header);
+    reading->sequence = header->sequence;
+    reading->type = READING_FILLER;
+    if (header->type != RECORD_RUN && header->type != RECORD_PIECE)
+        return true;
+    reading->type = header->type == RECORD_RUN ? READING_RUN : READING_UPDATE;
+    return (segment_read_body(&reader->segment, position, header, error) &&
+            record_content_decode(header, reader->segment.body.data, &reading->content, error)) ||
+           turn_into_damage(reader, error);
+}
+
+/* The check reads with calls that can report a disk error, and leaves the pages in the cache. Only
+ * then are they mapped, where an error would be a signal. */
+bool reader_attach_payload(struct journal_reader *reader, struct error *error)
+{
+    struct reading *reading = &reader->reading;
+    struct segment *segment = &reader->segment;
+    if (!segment_check_payload(segment, reading->start, &reading->header, error))
+        return turn_into_damage(reader, error);
+    const uint8_t *payload = segment->chunk;
+    if (reading->header.payload_bytes > CHUNK_BYTES) {
+        uint64_t offset = reading->end - reading->header.payload_bytes - segment->name.base;
+        uint64_t lead = offset % (uint64_t)sysconf(_SC_PAGESIZE);
+        size_t size = lead + reading->header.payload_bytes;
+        void *mapping =
+            mmap(NULL, size, PROT_READ, MAP_SHARED, segment->file.fd, (off_t)(offset - lead));
+        if (mapping == MAP_FAILED)
+            return failure_os(error, "cannot map %s", segment->file.path);
+        reader->mapping = mapping;
+        reader->mapping_bytes = size;
+        payload = (const uint8_t *)mapping + lead;
+    }
+    update_attach(&reading->content.update, payload);
+    return true;
+}

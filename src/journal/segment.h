@@ -1,0 +1,50 @@
+/* One file of a journal: its name, its header, and reading records out of it. */
+#pragma once
+
+#include "base/file.h"
+#include "journal/record.h"
+
+enum {
+    JOURNAL_VERSION = 1,
+    SEGMENT_HEADER_BYTES = 32,
+    SEGMENT_NAME_BYTES = 48,
+    /* Payloads move in pieces that stay in the processor's cache between copy and checksum. */
+    CHUNK_BYTES = 256 * 1024
+};
+
+/* Both numbers are in the name, so no damage to the content can hide them. */
+struct segment_name {
+    uint64_t base; /* the position of the file's first byte */
+    uint64_t journal;
+};
+
+void segment_name_print(struct segment_name name, char out[SEGMENT_NAME_BYTES]);
+bool segment_name_parse(const char *text, struct segment_name *name);
+void segment_header_encode(struct segment_name name, uint8_t out[SEGMENT_HEADER_BYTES]);
+
+struct segment {
+    struct segment_name name;
+    struct file file;
+    struct bytes body; /* of the record read last */
+    uint8_t *chunk;    /* after segment_check_payload, a payload of up to CHUNK_BYTES */
+    struct checksum *checksum;
+};
+
+void segment_init(struct segment *segment);
+void segment_free(struct segment *segment);
+/* Closes the file that was open. ERROR_FORMAT if a later release wrote this one. */
+bool segment_open(struct segment *segment, const char *directory, struct segment_name name,
+                  int flags, struct error *error);
+
+/* These take positions, not offsets, and fail with ERROR_DAMAGED if the bytes are not right. A
+ * record must end at or before `limit`. */
+bool segment_read_header(struct segment *segment, uint64_t position, uint64_t limit,
+                         struct record_header *header, struct error *error);
+bool segment_read_body(struct segment *segment, uint64_t position,
+                       const struct record_header *header, struct error *error);
+bool segment_check_payload(struct segment *segment, uint64_t position,
+                           const struct record_header *header, struct error *error);
+
+/* Moves `position` to the first intact header at or after it, or to `limit` if there is none. */
+bool segment_find_header(struct segment *segment, uint64_t *position, uint64_t limit,
+                         struct record_header *header, struct error *error);

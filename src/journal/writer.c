@@ -1,0 +1,331 @@
+#include "journal/writer.h"
+
+#include <fcntl.h>
+#include <string.h>
+#include <sys/random.h>
+
+#include "base/alloc.h"
+#include "base/checksum.h"
+#include "base/crash_point.h"
+
+#define SPARE_NAME "spare"
+#define BALLAST_BYTES (64 * KIB)
+#define WRITEBACK_BYTES MIB
+
+enum {
+    MEMORY_COPIES = 2 /* so that one flipped byte cannot make the stream forget */
+};
+
+void writer_init(struct journal_writer *writer, struct journal_map *map)
+{
+    *writer = (struct journal_writer){.map = map};
+    segment_init(&writer->segment);
+    memory_init(&writer->memory);
+}
+
+void writer_free(struct journal_writer *writer)
+{
+    segment_free(&writer->segment);
+    memory_free(&writer->memory);
+    bytes_free(&writer->pending_records);
+}
+
+static uint64_t offset_of(const struct journal_writer *writer, uint64_t position)
+{
+    return position - writer->segment.name.base;
+}
+
+/* Adds room for a header, then the padded body, and fills in what the header says of the body. */
+static uint8_t *lay_out(struct bytes *out, struct record_header *header, const struct bytes *body)
+{
+    header->body_bytes = (uint32_t)body->size;
+    size_t size = record_payload_offset(header);
+    uint8_t *record = alloc_checked(body->failed ? NULL : bytes_extend(out, size));
+    memset(record, 0, size);
+    if (body->size > 0)
+        memcpy(record + RECORD_HEADER_BYTES, body->data, body->size);
+    header->body_checksum =
+        checksum_of(record + RECORD_HEADER_BYTES, size - RECORD_HEADER_BYTES, 0);
+    header->payload_checksum = checksum_of("", 0, 0);
+    return record;
+}
+
+/* Without it, damage to the last group would look like a torn write. It needs no sync of its own,
+ * and a failure here loses nothing that was promised. */
+static void mark_synced(struct journal_writer *writer)
+{
+    struct record_header header = {
+        .type = RECORD_MARK, .sequence = writer->sequence, .synced = writer->synced.position};
+    struct bytes record = {0};
+    struct error ignored;
+    uint8_t *data = lay_out(&record, &header, &(struct bytes){0});
+    record_header_encode(&header, writer->segment.name.journal, writer->end, data);
+    if (file_write(&writer->segment.file, data, record.size, offset_of(writer, writer->end),
+                   &ignored))
+        writer->end += record.size;
+    bytes_free(&record);
+}
+
+static bool cut_to_synced(struct journal_writer *writer, struct error *error)
+{
+    const struct file *file = &writer->segment.file;
+    writer->end = writer->written_back = writer->synced.position;
+    writer->sequence = writer->synced.sequence;
+    bytes_clear(&writer->pending_records);
+    if (!file_truncate(file, offset_of(writer, writer->end), error) || !file_sync(file, error))
+        return false;
+    crash_point("append.after_cut");
+    writer->torn = false;
+    mark_synced(writer);
+    return true;
+}
+
+static void lay_ballast(struct journal_writer *writer)
+{
+    struct file file;
+    struct error ignored;
+    memset(writer->segment.chunk, 0, BALLAST_BYTES);
+    if (file_open(&file, writer->map->directory, SPARE_NAME, O_WRONLY | O_CREAT, &ignored) &&
+        file_write(&file, writer->segment.chunk, BALLAST_BYTES, 0, &ignored) &&
+        file_truncate(&file, BALLAST_BYTES, &ignored))
+        writer->spare_bytes = BALLAST_BYTES;
+    file_abandon(&file);
+}
+
+void writer_shrink_spare(struct journal_writer *writer)
+{
+    if (writer->spare_bytes != BALLAST_BYTES)
+        lay_ballast(writer);
+}
+
+static void lay_out_opening(const struct journal_writer *writer, struct segment_name name,
+                            struct bytes *out)
+{
+    struct bytes body = {0};
+    memory_encode(&writer->memory, &body);
+    segment_header_encode(name, alloc_checked(bytes_extend(out, SEGMENT_HEADER_BYTES)));
+    for (int copy = 0; copy < MEMORY_COPIES; copy++) {
+        uint64_t position = name.base + out->size;
+        struct record_header header = {
+            .type = RECORD_MEMORY, .sequence = writer->sequence, .synced = position};
+        uint8_t *record = lay_out(out, &header, &body);
+        record_header_encode(&header, name.journal, position, record);
+    }
+    bytes_free(&body);
+}
+
+/* A file gets a segment's name only with its opening on disk. */
+static bool begin_segment(struct journal_writer *writer, struct error *error)
+{
+    const char *directory = writer->map->directory;
+    struct segment_name name = {writer->synced.position, writer->segment.name.journal};
+    char file_name[SEGMENT_NAME_BYTES];
+    struct bytes opening = {0};
+    struct file file;
+    segment_name_print(name, file_name);
+    lay_out_opening(writer, name, &opening);
+    uint64_t end = name.base + opening.size;
+    bool written = file_open(&file, directory, SPARE_NAME, O_WRONLY | O_CREAT, error) &&
+                   file_write(&file, opening.data, opening.size, 0, error) &&
+                   file_sync(&file, error) && file_close(&file, error);
+    file_abandon(&file);
+    bytes_free(&opening);
+    crash_point("rotate.before_rename");
+    if (!written || !file_rename(directory, SPARE_NAME, directory, file_name, error))
+        return false;
+    crash_point("rotate.after_rename");
+
+    file_abandon(&writer->segment.file);
+    writer->segment.name = name;
+    writer->synced.position = writer->end = writer->written_back = end;
+    writer->spare_bytes = 0;
+    writer->unlisted = true;
+    writer->holds_records = false;
+    return true;
+}
+
+static bool list_segment(struct journal_writer *writer, struct error *error)
+{
+    const char *directory = writer->map->directory;
+    if (!directory_sync(directory, error) ||
+        !segment_open(&writer->segment, directory, writer->segment.name, O_RDWR, error))
+        return false;
+    crash_point("rotate.after_directory_sync");
+    map_add_segment(writer->map, writer->segment.name, writer->synced);
+    writer->unlisted = false;
+    lay_ballast(writer);
+    return true;
+}
+
+bool writer_prepare(struct journal_writer *writer, uint64_t segment_bytes, struct error *error)
+{
+    if (writer->torn && !cut_to_synced(writer, error))
+        return false;
+    if (writer->holds_records && offset_of(writer, writer->synced.position) >= segment_bytes &&
+        !begin_segment(writer, error))
+        return false;
+    return !writer->unlisted || list_segment(writer, error);
+}
+
+static bool create_journal(struct journal_writer *writer, struct error *error)
+{
+    uint64_t *id = &writer->segment.name.journal;
+    if (getrandom(id, sizeof *id, 0) != sizeof *id)
+        return failure_os(error, "cannot draw a journal id");
+    *id |= 1; /* 0 stands for none */
+    return begin_segment(writer, error) && list_segment(writer, error);
+}
+
+static bool resume_journal(struct journal_writer *writer, struct journal_map *found,
+                           struct recovery *recovery, struct error *error)
+{
+    struct segment *segment = &writer->segment;
+    struct segment_name newest = {found->bases[found->count - 1], found->id};
+    if (!directory_sync(found->directory, error) ||
+        !segment_open(segment, found->directory, newest, O_RDWR, error) ||
+        !file_sync(&segment->file, error))
+        return false;
+    /* Judge what the disk holds: after a failed sync the cache can hold more. */
+    file_drop_cache(&segment->file, 0, 0);
+    if (!journal_recover(found, segment, &writer->memory, recovery, error))
+        return false;
+    writer->synced = found->end;
+    if (!cut_to_synced(writer, error))
+        return false;
+    writer->holds_records = true;
+    lay_ballast(writer);
+    map_adopt(writer->map, found);
+    return true;
+}
+
+bool writer_open(struct journal_writer *writer, struct recovery *recovery, struct error *error)
+{
+    struct journal_map *map = writer->map;
+    struct journal_map found;
+    writer_free(writer);
+    writer_init(writer, map);
+    *recovery = (struct recovery){0};
+    map_init(&found, map->directory);
+    bool opened = directory_make(map->directory, error) && map_list_segments(&found, error) &&
+                  (found.count == 0 ? create_journal(writer, error)
+                                    : resume_journal(writer, &found, recovery, error));
+    map_free(&found);
+    return opened;
+}
+
+bool writer_finish(struct journal_writer *writer, struct error *error)
+{
+    const struct file *file = &writer->segment.file;
+    writer_shrink_spare(writer);
+    return writer_prepare(writer, UINT64_MAX, error) &&
+           file_truncate(file, offset_of(writer, writer->end), error) && file_sync(file, error);
+}
+
+/* Each piece is copied before it is summed and written, so the checksum is of the bytes that the
+ * journal got, whatever the client does to its buffer meanwhile. */
+static bool write_payload(struct journal_writer *writer, const struct payload *payload,
+                          uint64_t position, uint64_t *checksum, struct error *error)
+{
+    struct segment *segment = &writer->segment;
+    const struct file source = {payload->fd, (char *)"the client's payload"};
+    checksum_reset(segment->checksum);
+    for (uint64_t done = 0; done < payload->size;) {
+        size_t size = min_u64(payload->size - done, CHUNK_BYTES);
+        const uint8_t *data = payload->data ? payload->data + done : segment->chunk;
+        if (!payload->data &&
+            !file_read(&source, segment->chunk, size, payload->offset + done, error))
+            return false;
+        checksum_add(segment->checksum, data, size);
+        if (!file_write(&segment->file, data, size, offset_of(writer, position + done), error))
+            return false;
+        crash_point("append.in_payload");
+        done += size;
+        /* The disk works while we copy the rest. */
+        uint64_t waiting = position + done - writer->written_back;
+        if (waiting >= WRITEBACK_BYTES) {
+            file_start_writeback(&segment->file, offset_of(writer, writer->written_back), waiting);
+            writer->written_back += waiting;
+        }
+    }
+    *checksum = checksum_value(segment->checksum);
+    return true;
+}
+
+bool writer_append(struct journal_writer *writer, const struct bytes *body,
+                   const struct payload *payload, struct error *error)
+{
+    struct record_header header = {
+        .type = payload ? RECORD_PIECE : RECORD_RUN,
+        .completes = payload != NULL,
+        .sequence = writer->sequence + (payload != NULL),
+        .synced = writer->synced.position,
+        .payload_bytes = payload ? payload->size : 0,
+    };
+    writer->torn = true;
+    uint8_t *record = lay_out(&writer->pending_records, &header, body);
+    uint64_t head_bytes = record_payload_offset(&header);
+    if (payload &&
+        !write_payload(writer, payload, writer->end + head_bytes, &header.payload_checksum, error))
+        return false;
+    crash_point("append.before_header");
+    record_header_encode(&header, writer->segment.name.journal, writer->end, record);
+    if (!file_write(&writer->segment.file, record, head_bytes, offset_of(writer, writer->end),
+                    error))
+        return false;
+    writer->end += record_bytes(&header);
+    writer->sequence = header.sequence;
+    return true;
+}
+
+/* By the same steps as recovery, so that the two cannot disagree. */
+static void remember_group(struct journal_writer *writer)
+{
+    struct error impossible; /* the daemon checked each update against an equal memory */
+    struct scanner records =
+        scanner_over(writer->pending_records.data, writer->pending_records.size);
+    while (records.left > 0) {
+        struct record_header header = record_header_fields(records.at);
+        const uint8_t *record = scan_bytes(&records, record_payload_offset(&header));
+        (void)memory_replay(&writer->memory, &header, record + RECORD_HEADER_BYTES, &impossible);
+    }
+    bytes_clear(&writer->pending_records);
+}
+
+bool writer_commit(struct journal_writer *writer, struct error *error)
+{
+    crash_point("append.before_sync");
+    if (!file_sync(&writer->segment.file, error))
+        return false;
+    crash_point("append.after_sync");
+    remember_group(writer);
+    writer->torn = false;
+    writer->holds_records = true;
+    writer->written_back = writer->end;
+    writer->synced = (struct journal_end){writer->end, writer->sequence, writer->memory.run.number};
+    mark_synced(writer);
+    map_set_end(writer->map, writer->synced);
+    return true;
+}
+
+bool writer_retire(struct journal_writer *writer, struct segment_name name, uint64_t reusable_bytes,
+                   struct error *error)
+{
+    const char *directory = writer->map->directory;
+    char file_name[SEGMENT_NAME_BYTES];
+    struct file file;
+    uint64_t size = 0;
+    segment_name_print(name, file_name);
+    bool reusable = file_open(&file, directory, file_name, O_RDONLY, error) &&
+                    file_size(&file, &size, error) && size > writer->spare_bytes &&
+                    size <= reusable_bytes;
+    file_abandon(&file);
+    crash_point("cleanup.before_remove");
+    if (reusable && file_rename(directory, file_name, directory, SPARE_NAME, error))
+        writer->spare_bytes = size;
+    else if (!file_remove(directory, file_name, error))
+        return false;
+    crash_point("cleanup.after_remove");
+    if (writer->spare_bytes == 0)
+        lay_ballast(writer);
+    return true;
+}

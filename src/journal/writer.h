@@ -1,0 +1,57 @@
+/* The writing end of a journal's files. One thread uses it.
+ *
+ * A group is writer_prepare, any number of writer_append, then writer_commit. After a failure
+ * anywhere in that, the group counts for nothing: the next writer_prepare cuts the file back to
+ * what was synced, because a failed sync leaves pages that look written and are not.
+ *
+ * One spare file is kept for the next segment. It is a used segment where possible, since
+ * overwriting syncs faster than appending. Else it is a small ballast, so that a full disk still
+ * has room for the rotation that frees it. */
+#pragma once
+
+#include "journal/map.h"
+#include "journal/recover.h"
+
+/* Either in memory, or in a file that the client may change at any moment. */
+struct payload {
+    const uint8_t *data;
+    int fd;
+    uint64_t offset;
+    uint64_t size;
+};
+
+struct journal_writer {
+    struct journal_map *map;
+    struct segment segment;
+    struct memory memory;      /* as of `synced` */
+    struct journal_end synced; /* what readers may see */
+    uint64_t end;
+    uint64_t sequence;
+    uint64_t written_back; /* the disk has been asked to write up to here */
+    uint64_t spare_bytes;
+    struct bytes pending_records; /* of this group, without payloads, for `memory` */
+    bool torn;                    /* the file may hold anything past `synced` */
+    bool unlisted;                /* the newest segment's name is not durable yet */
+    bool holds_records;           /* the newest segment has more than its opening */
+};
+
+void writer_init(struct journal_writer *writer, struct journal_map *map);
+void writer_free(struct journal_writer *writer);
+
+/* Recovers the journal and cuts off its torn tail, or starts a new one. */
+bool writer_open(struct journal_writer *writer, struct recovery *recovery, struct error *error);
+/* Makes the last mark durable, and gives back the space that only a running journal needs. */
+bool writer_finish(struct journal_writer *writer, struct error *error);
+
+/* Repairs what a failure left, and begins a new segment if the newest has `segment_bytes`. */
+bool writer_prepare(struct journal_writer *writer, uint64_t segment_bytes, struct error *error);
+/* Writes a run record, or with a payload a piece. */
+bool writer_append(struct journal_writer *writer, const struct bytes *body,
+                   const struct payload *payload, struct error *error);
+bool writer_commit(struct journal_writer *writer, struct error *error);
+
+/* Removes a segment that the map no longer has. It becomes the spare if it is the larger, and no
+ * larger than `reusable_bytes`. */
+bool writer_retire(struct journal_writer *writer, struct segment_name name, uint64_t reusable_bytes,
+                   struct error *error);
+void writer_shrink_spare(struct journal_writer *writer);

@@ -1,0 +1,72 @@
+/* The thread of one sink. It feeds the backend, retries after failures, and takes an operator's
+ * commands. Whatever it hangs on, no call here waits for it. */
+#pragma once
+
+#include "config/config.h"
+#include "journal/cursor.h"
+#include "journal/journal.h"
+
+enum sink_state {
+    SINK_OK,
+    SINK_RETRYING,
+    SINK_BLOCKED,
+    SINK_PAUSED,
+    SINK_STATE_COUNT
+};
+
+struct delivery_totals {
+    uint64_t updates;
+    uint64_t rows;
+    uint64_t bytes;
+    uint64_t failures;
+    struct histogram latency; /* from the push's arrival to its confirmation */
+};
+
+struct delivery_status {
+    enum sink_state state;
+    struct error error; /* kind ERROR_NONE if the last attempt went well */
+    bool has_cursor;
+    bool left_behind; /* at the quota, and it has written nothing since */
+    bool finished;    /* the thread has ended */
+    struct cursor cursor;
+    uint64_t oldest_pushed_at; /* of the first update after the cursor; 0 if not known */
+    uint64_t busy_since;       /* steady clock: its last sign of life, or 0 while it is idle */
+    uint64_t destination_run;
+    struct delivery_totals totals;
+};
+
+struct delivery;
+
+/* It copies `stream` and `config`, and holds the journal's segments from now on. */
+struct delivery *delivery_create(const char *stream, const struct sink_config *config,
+                                 struct journal *journal, const struct delivery_totals *totals,
+                                 struct notifier notifier);
+bool delivery_start(struct delivery *delivery, struct error *error);
+/* Asks the thread to end. With `at_once`, it does not wait for what is under way. */
+void delivery_stop(struct delivery *delivery, bool at_once);
+/* After delivery_stop: gives up its hold and its cursor, so that a successor can have them. */
+void delivery_disown(struct delivery *delivery);
+/* Once it has finished. */
+void delivery_destroy(struct delivery *delivery);
+
+void delivery_get_status(struct delivery *delivery, struct delivery_status *status);
+const char *sink_state_name(enum sink_state state);
+
+void delivery_set_paused(struct delivery *delivery, bool paused);
+/* Cuts short the wait before the next attempt. */
+void delivery_retry_now(struct delivery *delivery);
+
+enum skip_extent {
+    SKIP_NONE, /* withdraws a request that the thread has not begun */
+    SKIP_NEXT,
+    SKIP_ALL
+};
+
+struct skip_result {
+    bool skipped;
+    struct error message; /* what was skipped, or why nothing was */
+};
+
+void delivery_request_skip(struct delivery *delivery, enum skip_extent extent);
+/* True, once, when the thread has answered the last request. */
+bool delivery_take_skip_result(struct delivery *delivery, struct skip_result *result);

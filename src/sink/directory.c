@@ -1,0 +1,350 @@
+/* The directory sink. A batch of updates is written and synced with its manifests, then gets its
+ * flags in order. The flag is the commit, so nothing on this path renames. */
+#include <errno.h>
+#include <fcntl.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/alloc.h"
+#include "base/checksum.h"
+#include "base/crash_point.h"
+#include "base/text.h"
+#include "sink/directory_open.h"
+#include "sink/set_aside.h"
+
+#define BATCH_BYTES (16 * MIB)
+#define WRITE_BYTES (256 * KIB)
+#define WRITEBACK_BYTES MIB
+#define DROP_IN "/etc/systemd/system/steprelay.service.d/sinks.conf"
+
+struct batched {
+    struct frame_name name;
+    struct file frame;    /* both are closed if the directory */
+    struct file manifest; /* already had this update */
+    struct file flag;
+    bool flag_is_whole;
+};
+
+struct directory_sink {
+    const struct sink_config *config;
+    const struct sink_host *host;
+    struct layout layout;
+    struct checksum *checksum;
+    uint64_t newest_run;    /* among the run files, when last seen */
+    uint64_t cleared_run;   /* with cleared_kinds: no frame of another run lies ahead */
+    unsigned cleared_kinds;
+    bool flags_are_suspect; /* a sync of one failed, so what reads back may not be on disk */
+    struct batched batch[SINK_MAX_UNCONFIRMED];
+    uint32_t batch_count;
+    uint64_t batch_bytes;
+};
+
+/* Adds the remedy that an operator needs to a failed file call. Always false. */
+static bool explain(const struct directory_sink *sink, struct error *error)
+{
+    const char *path = sink->config->directory.path;
+    int code = error->os_code;
+    bool forbidden = code == EROFS || code == EACCES || code == EPERM;
+    if (forbidden && getenv("INVOCATION_ID"))
+        error_add_remedy(error,
+                         "let the daemon's user write to %s, and if the service's sandbox forbids "
+                         "it, put \"[Service]\" and \"ReadWritePaths=%s\" in " DROP_IN
+                         ", then run systemctl daemon-reload and restart steprelay",
+                         path, path);
+    else if (forbidden)
+        error_add_remedy(error, "make %s writable for the daemon's user", path);
+    else if (code == ENOSPC || code == EDQUOT)
+        error_add_remedy(error, "free space on the file system of %s", path);
+    return false;
+}
+
+static void *create(const struct sink_config *config, const struct sink_host *host)
+{
+    struct directory_sink *sink = alloc_zeroed(1, sizeof *sink);
+    sink->config = config;
+    sink->host = host;
+    sink->checksum = checksum_create();
+    return sink;
+}
+
+static void destroy(void *instance)
+{
+    struct directory_sink *sink = instance;
+    checksum_destroy(sink->checksum);
+    free(sink);
+}
+
+static bool open_sink(void *instance, const struct sink_resume *resume, struct sink_tail *tail,
+                      struct error *error)
+{
+    struct directory_sink *sink = instance;
+    const struct directory_config *config = &sink->config->directory;
+    return (layout_init(&sink->layout, config->path, error) &&
+            directory_check_mount(config, error) && directory_prepare(&sink->layout, error) &&
+            layout_newest_run(&sink->layout, &sink->newest_run, error) &&
+            directory_find_tail(&sink->layout, sink->config->format, resume, tail, error)) ||
+           explain(sink, error);
+}
+
+static void close_sink(void *instance)
+{
+    struct directory_sink *sink = instance;
+    for (uint32_t i = 0; i < sink->batch_count; i++) {
+        file_abandon(&sink->batch[i].frame);
+        file_abandon(&sink->batch[i].manifest);
+        file_abandon(&sink->batch[i].flag);
+    }
+    sink->batch_count = 0;
+    sink->batch_bytes = 0;
+}
+
+/* Notices a takeover by another host, and a directory that was deleted or unmounted. */
+static bool check_unchanged(const struct directory_sink *sink, struct error *error)
+{
+    uint64_t newest;
+    if (!layout_newest_run(&sink->layout, &newest, error)) {
+        if (error->os_code == ENOENT)
+            error->kind = ERROR_STALE;
+        return false;
+    }
+    return newest == sink->newest_run ||
+           failure(error, ERROR_STALE, "the runs in %s have changed", sink->layout.runs);
+}
+
+static bool set_aside(const struct directory_sink *sink, struct set_aside_request request,
+                      struct error *error)
+{
+    size_t moved;
+    if (!set_aside_frames(&sink->layout, &request, &moved, error))
+        return false;
+    if (moved > 0)
+        log_event(LEVEL_INFO, "frames_set_aside", LOG_TEXT("stream", sink->host->stream),
+                  LOG_TEXT("sink", sink->config->name), LOG_INT("run", request.run),
+                  LOG_INT("first_step", request.first_step), LOG_INT("frames", moved));
+    return true;
+}
+
+/* The run's file comes first, to stop an older writer. Its flag says that the way is clear. */
+static bool announce_run(struct directory_sink *sink, const struct manifest *manifest,
+                         struct error *error)
+{
+    const char *runs = sink->layout.runs;
+    const struct run *run = &manifest->run;
+    char file[FRAME_NAME_BYTES];
+    char flag[FRAME_NAME_BYTES];
+    bool announced;
+    run_file_name(run->number, MANIFEST_SUFFIX, file);
+    run_file_name(run->number, MANIFEST_SUFFIX FLAG_SUFFIX, flag);
+    if (!check_unchanged(sink, error) || !file_exists(runs, flag, &announced, error))
+        return false;
+    if (announced)
+        return true;
+
+    char *text = manifest_encode(manifest, NULL);
+    bool stored = file_store(runs, file, text, strlen(text), error) && directory_sync(runs, error);
+    free(text);
+    if (!stored)
+        return false;
+    sink->newest_run = max_u64(sink->newest_run, run->number);
+    crash_point("run.after_announce");
+    /* In the middle of a run, what is there without a manifest may be the run's own. */
+    bool is_start = manifest->previous.run != run->number;
+    if (is_start && run->start_step != NO_STEP && run->start_step < INT64_MAX &&
+        !set_aside(sink, (struct set_aside_request){run->number, run->start_step + 1, ALL_KINDS, true},
+                   error))
+        return false;
+    return file_store(runs, flag, "", 0, error) && directory_sync(runs, error);
+}
+
+static bool begin_run(void *instance, const struct manifest *manifest, struct error *error)
+{
+    return announce_run(instance, manifest, error) || explain(instance, error);
+}
+
+/* A run that named no start_step shows where it starts only with its updates. */
+static bool clear_the_way(struct directory_sink *sink, const struct manifest *manifest,
+                          struct error *error)
+{
+    uint64_t run = manifest->run.number;
+    unsigned kind = 1U << manifest->name.kind;
+    if (sink->cleared_run != run)
+        sink->cleared_kinds = 0;
+    sink->cleared_run = run;
+    if (sink->cleared_kinds & kind)
+        return true;
+    unsigned kinds = manifest->previous.run != run ? ALL_KINDS : kind;
+    if (!set_aside(sink, (struct set_aside_request){run, manifest->name.step, kinds, false}, error))
+        return false;
+    sink->cleared_kinds |= kind;
+    return true;
+}
+
+static bool write_spans(struct directory_sink *sink, const struct file *file,
+                        const struct frame *frame, struct error *error)
+{
+    uint64_t offset = 0;
+    uint64_t written_back = 0;
+    checksum_reset(sink->checksum);
+    for (size_t i = 0; i < frame->span_count; i++) {
+        const uint8_t *data = frame->spans[i].iov_base;
+        for (size_t left = frame->spans[i].iov_len; left > 0;) {
+            size_t size = min_u64(left, WRITE_BYTES - offset % WRITE_BYTES);
+            checksum_add(sink->checksum, data, size);
+            if (!file_write(file, data, size, offset, error))
+                return false;
+            crash_point("deliver.in_frame");
+            data += size;
+            left -= size;
+            offset += size;
+            if (offset - written_back < WRITEBACK_BYTES)
+                continue;
+            file_start_writeback(file, written_back, offset - written_back);
+            written_back = offset;
+            sink->host->progressed(sink->host->context);
+            if (sink->host->should_stop(sink->host->context))
+                return failure(error, ERROR_INTERRUPTED, "the sink is stopping");
+        }
+    }
+    file_start_writeback(file, written_back, 0);
+    return true;
+}
+
+static bool write_update(struct directory_sink *sink, struct batched *item,
+                         const struct update *update, struct manifest manifest, struct error *error)
+{
+    const int anew = O_WRONLY | O_CREAT | O_TRUNC;
+    struct frame_files files = frame_files_of(&item->name);
+    struct frame frame;
+    bool written = manifest.name.format->encode(update, &frame, error) &&
+                   file_open(&item->frame, sink->layout.top, files.frame, anew, error) &&
+                   write_spans(sink, &item->frame, &frame, error);
+    manifest.frame_bytes = frame.size;
+    frame_free(&frame);
+    if (!written)
+        return false;
+    sink->batch_bytes += manifest.frame_bytes;
+
+    uint64_t total = update->kind == KIND_SPARSE ? update_rows(update) : update->entry_count;
+    manifest.part = (struct part_range){0, total, total};
+    manifest.frame_checksum = checksum_value(sink->checksum);
+    char *text = manifest_encode(&manifest, update);
+    written = file_open(&item->manifest, sink->layout.manifests, files.manifest, anew, error) &&
+              file_write(&item->manifest, text, strlen(text), 0, error);
+    free(text);
+    if (written)
+        file_start_writeback(&item->manifest, 0, 0);
+    return written;
+}
+
+/* A flag over anything else is removed, by setting its frame aside, before that is rewritten. */
+static bool find_earlier_copy(const struct directory_sink *sink, struct batched *item,
+                              const struct manifest *manifest, bool *is_there, struct error *error)
+{
+    struct frame_files files = frame_files_of(&item->name);
+    struct manifest existing;
+    struct bytes flag = {0};
+    if (!file_exists(sink->layout.top, files.flag, is_there, error))
+        return false;
+    if (!*is_there)
+        return true;
+    if (!layout_read_manifest(sink->layout.manifests, files.manifest, &existing, is_there, error))
+        return false;
+    *is_there = *is_there && position_equal(manifest_position(&existing), manifest_position(manifest));
+    if (!*is_there)
+        return set_aside_frame(&sink->layout, manifest->run.number, &item->name, error);
+    item->flag_is_whole = !sink->flags_are_suspect &&
+                          file_load(sink->layout.top, files.flag, FRAME_NAME_BYTES, &flag, error) &&
+                          flag.size == strlen(files.frame) &&
+                          memcmp(flag.data, files.frame, flag.size) == 0;
+    bytes_free(&flag);
+    return true;
+}
+
+static bool put(void *instance, const struct update *update, const struct manifest *manifest,
+                struct error *error)
+{
+    struct directory_sink *sink = instance;
+    struct batched item = {manifest->name, FILE_CLOSED, FILE_CLOSED, FILE_CLOSED, false};
+    bool is_there;
+    if ((sink->batch_count > 0 || check_unchanged(sink, error)) &&
+        clear_the_way(sink, manifest, error) &&
+        find_earlier_copy(sink, &item, manifest, &is_there, error) &&
+        (is_there || write_update(sink, &item, update, *manifest, error))) {
+        sink->batch[sink->batch_count++] = item;
+        return true;
+    }
+    file_abandon(&item.frame);
+    file_abandon(&item.manifest);
+    return explain(sink, error);
+}
+
+static bool finish_file(const struct directory_sink *sink, struct file *file, struct error *error)
+{
+    if (file->fd < 0)
+        return true;
+    if (!file_sync(file, error) || !file_close(file, error))
+        return false;
+    sink->host->progressed(sink->host->context);
+    return true;
+}
+
+static bool write_flag(const struct directory_sink *sink, struct batched *item, struct error *error)
+{
+    struct frame_files files = frame_files_of(&item->name);
+    int mode = item->flag_is_whole ? O_RDONLY : O_WRONLY | O_CREAT | O_TRUNC;
+    if (!file_open(&item->flag, sink->layout.top, files.flag, mode, error))
+        return false;
+    crash_point("deliver.in_flag");
+    return item->flag_is_whole ||
+           file_write(&item->flag, files.frame, strlen(files.frame), 0, error);
+}
+
+static bool commit_batch(struct directory_sink *sink, struct error *error)
+{
+    const struct layout *layout = &sink->layout;
+    struct batched *end = sink->batch + sink->batch_count;
+    for (struct batched *item = sink->batch; item < end; item++)
+        if (!finish_file(sink, &item->frame, error) || !finish_file(sink, &item->manifest, error))
+            return false;
+    if (!directory_sync(layout->manifests, error) || !check_unchanged(sink, error))
+        return false;
+    crash_point("deliver.before_flag");
+
+    sink->flags_are_suspect = true;
+    for (struct batched *item = sink->batch; item < end; item++)
+        if (!write_flag(sink, item, error))
+            return false;
+    for (struct batched *item = sink->batch; item < end; item++)
+        file_start_writeback(&item->flag, 0, 0);
+    for (struct batched *item = sink->batch; item < end; item++)
+        if (!finish_file(sink, &item->flag, error))
+            return false;
+    crash_point("deliver.after_flag");
+    if (!directory_sync(layout->top, error))
+        return false;
+    sink->flags_are_suspect = false;
+    return true;
+}
+
+static bool settle(void *instance, bool wait, struct sink_progress *progress, struct error *error)
+{
+    struct directory_sink *sink = instance;
+    if (sink->batch_count == 0 || (!wait && sink->batch_bytes < BATCH_BYTES))
+        return true;
+    if (!commit_batch(sink, error))
+        return explain(sink, error);
+    progress->confirmed = sink->batch_count;
+    progress->bookmark = directory_bookmark(&sink->batch[sink->batch_count - 1].name);
+    close_sink(sink);
+    return true;
+}
+
+const struct sink_backend directory_backend = {
+    .create = create,
+    .destroy = destroy,
+    .open = open_sink,
+    .close = close_sink,
+    .begin_run = begin_run,
+    .put = put,
+    .settle = settle,
+};

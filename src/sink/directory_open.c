@@ -1,0 +1,173 @@
+#include "sink/directory_open.h"
+
+#include <errno.h>
+#include <mntent.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/text.h"
+
+enum {
+    /* How far back the search for a tail passes over frames that no relay wrote. */
+    MAX_FOREIGN_FRAMES = 1024
+};
+
+static bool is_within(const char *path, const char *folder)
+{
+    const char *rest = text_after(path, folder);
+    return rest && (*rest == '/' || *rest == '\0');
+}
+
+/* Resolves links in the longest part of `path` that exists. */
+static bool resolve_existing(const char *path, char out[PATH_MAX], bool *is_whole,
+                             struct error *error)
+{
+    char prefix[PATH_MAX];
+    text_copy(prefix, sizeof prefix, path);
+    for (*is_whole = true; !realpath(prefix[0] ? prefix : "/", out); *is_whole = false) {
+        char *slash = strrchr(prefix, '/');
+        if (errno != ENOENT || !slash)
+            return failure_os(error, "cannot look at %s", prefix);
+        *slash = '\0';
+    }
+    return true;
+}
+
+/* A sandbox binds parts of the root disk onto themselves, so a mount point alone proves nothing. */
+static bool find_mount(const char *path, bool exactly, bool *mounted, struct error *error)
+{
+    FILE *table = setmntent("/proc/self/mounts", "re");
+    struct mntent mount;
+    char line[2 * PATH_MAX];
+    struct stat root;
+    struct stat here;
+    if (!table)
+        return failure_os(error, "cannot read /proc/self/mounts");
+    *mounted = false;
+    while (getmntent_r(table, &mount, line, sizeof line))
+        *mounted |= exactly ? strcmp(path, mount.mnt_dir) == 0 : is_within(path, mount.mnt_dir);
+    endmntent(table);
+    if (stat("/", &root) != 0 || stat(path, &here) != 0)
+        return failure_os(error, "cannot look at %s", path);
+    *mounted &= here.st_dev != root.st_dev;
+    return true;
+}
+
+bool directory_check_mount(const struct directory_config *config, struct error *error)
+{
+    if (!config->require_mount)
+        return true;
+    bool exactly = config->require_mount[0] != '\0';
+    const char *wanted = exactly ? config->require_mount : config->path;
+    char real[PATH_MAX];
+    bool exists;
+    bool mounted;
+    if (!resolve_existing(wanted, real, &exists, error) ||
+        !find_mount(real, exactly, &mounted, error))
+        return false;
+    if (mounted && (exists || !exactly))
+        return true;
+    return failure(error, ERROR_SYSTEM,
+                   "%s %s, and the sink has require_mount, so nothing is written; mount it", wanted,
+                   exactly ? "is not mounted" : "is on the root file system");
+}
+
+bool directory_prepare(const struct layout *layout, struct error *error)
+{
+    return directory_make(layout->manifests, error) && directory_make(layout->runs, error);
+}
+
+uint64_t directory_bookmark(const struct frame_name *name)
+{
+    return (uint64_t)name->step << 2 | (name->kind + 1);
+}
+
+static bool read_frame_manifest(const struct layout *layout, const struct frame_name *name,
+                                struct manifest *manifest, bool *found, struct error *error)
+{
+    return layout_read_manifest(layout->manifests, frame_files_of(name).manifest, manifest, found,
+                                error);
+}
+
+static void raise_tail(struct sink_tail *tail, struct position written)
+{
+    if (position_before(tail->written, written))
+        tail->written = written;
+}
+
+static void note_writer(struct sink_tail *tail, const struct manifest *manifest)
+{
+    if (manifest->run.number > tail->newest_run) {
+        tail->newest_run = manifest->run.number;
+        tail->origin = manifest->origin;
+    }
+}
+
+/* The highest step of each kind is its newest, since a run sets aside what is above its start. */
+static bool search_frames(const struct layout *layout, struct sink_tail *tail, struct error *error)
+{
+    struct frame_listing listing;
+    unsigned kinds_seen = 0;
+    unsigned foreign = 0;
+    bool ok = layout_list_frames(layout->top, 0, &listing, error);
+    for (size_t i = listing.count; ok && i-- > 0 && foreign < MAX_FOREIGN_FRAMES;) {
+        const struct listed_frame *frame = &listing.frames[i];
+        struct manifest manifest;
+        bool found;
+        if (!frame->flagged || (kinds_seen & 1U << frame->name.kind))
+            continue;
+        ok = read_frame_manifest(layout, &frame->name, &manifest, &found, error);
+        foreign += !found;
+        if (found) {
+            kinds_seen |= 1U << frame->name.kind;
+            raise_tail(tail, manifest_position(&manifest));
+            note_writer(tail, &manifest);
+        }
+    }
+    frame_listing_free(&listing);
+    return ok;
+}
+
+/* A run's file that a crash cut short is passed over: that run has written nothing. */
+static bool read_newest_run(const struct layout *layout, struct sink_tail *tail, struct error *error)
+{
+    uint64_t run;
+    char file[FRAME_NAME_BYTES];
+    struct manifest manifest;
+    bool found;
+    if (!layout_newest_run(layout, &run, error))
+        return false;
+    run_file_name(run, MANIFEST_SUFFIX, file);
+    if (!layout_read_manifest(layout->runs, file, &manifest, &found, error))
+        return false;
+    if (found) {
+        raise_tail(tail, manifest.previous);
+        note_writer(tail, &manifest);
+    }
+    return true;
+}
+
+bool directory_find_tail(const struct layout *layout, const struct format *format,
+                         const struct sink_resume *resume, struct sink_tail *tail,
+                         struct error *error)
+{
+    if (!read_newest_run(layout, tail, error))
+        return false;
+    /* The manifest counts without its frame, which a consumer may delete after reading. */
+    struct manifest manifest;
+    bool found = false;
+    if (resume->bookmark & 3) {
+        struct frame_name last = {format, (enum update_kind)((resume->bookmark & 3) - 1),
+                                  (int64_t)(resume->bookmark >> 2)};
+        if (!read_frame_manifest(layout, &last, &manifest, &found, error))
+            return false;
+    }
+    if (found && position_equal(manifest_position(&manifest), resume->written)) {
+        raise_tail(tail, resume->written);
+        note_writer(tail, &manifest);
+        if (tail->newest_run == resume->written.run)
+            return true;
+    }
+    return search_frames(layout, tail, error);
+}

@@ -1,0 +1,128 @@
+#include "sink/layout.h"
+
+#include <errno.h>
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/alloc.h"
+#include "base/text.h"
+
+bool layout_init(struct layout *layout, const char *path, struct error *error)
+{
+    text_copy(layout->top, sizeof layout->top, path);
+    return path_join(layout->manifests, path, LAYOUT_HIDDEN "/manifests", error) &&
+           path_join(layout->runs, path, LAYOUT_HIDDEN "/runs", error) &&
+           path_join(layout->set_aside, path, LAYOUT_HIDDEN "/set-aside", error);
+}
+
+struct frame_files frame_files_of(const struct frame_name *name)
+{
+    struct frame_files files;
+    frame_name_print(name, files.frame);
+    text_format(files.flag, sizeof files.flag, "%s" FLAG_SUFFIX, files.frame);
+    text_format(files.manifest, sizeof files.manifest, "%s" MANIFEST_SUFFIX, files.frame);
+    return files;
+}
+
+void run_file_name(uint64_t run, const char *suffix, char out[FRAME_NAME_BYTES])
+{
+    text_format(out, FRAME_NAME_BYTES, "%" PRIu64 "%s", run, suffix);
+}
+
+struct frame_search {
+    int64_t first_step;
+    struct frame_listing *listing;
+};
+
+static bool visit_frame(const char *file, void *context, struct error *error)
+{
+    const struct frame_search *search = context;
+    struct frame_listing *listing = search->listing;
+    struct listed_frame found = {.flagged = text_ends_with(file, FLAG_SUFFIX)};
+    char name[FRAME_NAME_BYTES];
+    (void)error;
+    if (!text_copy(name, sizeof name, file))
+        return true;
+    if (found.flagged)
+        name[strlen(name) - strlen(FLAG_SUFFIX)] = '\0';
+    if (!frame_name_parse(name, &found.name) || found.name.step < search->first_step)
+        return true;
+    if (listing->count == listing->capacity) {
+        listing->capacity = 2 * listing->capacity + 64;
+        listing->frames =
+            alloc_checked(reallocarray(listing->frames, listing->capacity, sizeof found));
+    }
+    listing->frames[listing->count++] = found;
+    return true;
+}
+
+static int by_step(const void *left, const void *right)
+{
+    static const int kind_order[KIND_COUNT] = {[KIND_SPARSE] = 0, [KIND_DENSE] = 1, [KIND_STATE] = 2};
+    const struct frame_name *a = &((const struct listed_frame *)left)->name;
+    const struct frame_name *b = &((const struct listed_frame *)right)->name;
+    if (a->step != b->step)
+        return a->step < b->step ? -1 : 1;
+    if (a->kind != b->kind)
+        return kind_order[a->kind] - kind_order[b->kind];
+    return (int)a->format->id - (int)b->format->id;
+}
+
+bool layout_list_frames(const char *directory, int64_t first_step, struct frame_listing *listing,
+                        struct error *error)
+{
+    struct frame_search search = {first_step, listing};
+    *listing = (struct frame_listing){0};
+    if (!directory_list(directory, visit_frame, &search, error))
+        return false;
+    if (listing->count == 0)
+        return true;
+    struct listed_frame *frames = listing->frames;
+    qsort(frames, listing->count, sizeof *frames, by_step);
+    size_t last = 0;
+    for (size_t i = 1; i < listing->count; i++) {
+        if (by_step(&frames[last], &frames[i]) == 0)
+            frames[last].flagged = true; /* a frame and its flag */
+        else
+            frames[++last] = frames[i];
+    }
+    listing->count = last + 1;
+    return true;
+}
+
+void frame_listing_free(struct frame_listing *listing)
+{
+    free(listing->frames);
+    *listing = (struct frame_listing){0};
+}
+
+bool layout_read_manifest(const char *directory, const char *file, struct manifest *manifest,
+                          bool *found, struct error *error)
+{
+    struct bytes text = {0};
+    bool loaded = file_load(directory, file, MANIFEST_MAX_BYTES, &text, error);
+    *found = loaded && manifest_decode((const char *)text.data, text.size, manifest, NULL, error);
+    bytes_free(&text);
+    if (*found || error->kind == ERROR_DAMAGED || error->os_code == ENOENT)
+        return true;
+    return loaded && failure_in(error, "%s/%s", directory, file);
+}
+
+static bool visit_run(const char *file, void *context, struct error *error)
+{
+    uint64_t *newest = context;
+    uint64_t run = strtoull(file, NULL, 10);
+    char printed[FRAME_NAME_BYTES];
+    (void)error;
+    run_file_name(run, MANIFEST_SUFFIX, printed);
+    if (run < RUN_MAX && strcmp(printed, file) == 0)
+        *newest = max_u64(*newest, run);
+    return true;
+}
+
+bool layout_newest_run(const struct layout *layout, uint64_t *run, struct error *error)
+{
+    *run = 0;
+    return directory_list(layout->runs, visit_run, run, error);
+}

@@ -1,0 +1,169 @@
+#include "sink/place.h"
+
+#include <errno.h>
+#include <string.h>
+
+#include "base/checksum.h"
+#include "base/crash_point.h"
+
+void place_init(struct place *place, const char *stream, const struct sink_config *config,
+                struct journal *journal, struct bell *bell)
+{
+    *place = (struct place){
+        .stream = stream,
+        .config = config,
+        .map = journal_get_map(journal),
+        .holds = journal_get_holds(journal),
+        .hold = {.required = config->required, .bell = bell},
+        .file = FILE_CLOSED,
+        .cursor.step = NO_STEP,
+    };
+    text_copy(place->hold.sink, sizeof place->hold.sink, config->name);
+    reader_init(&place->reader, place->map);
+}
+
+void place_free(struct place *place)
+{
+    reader_free(&place->reader);
+    file_abandon(&place->file);
+}
+
+static bool read_cursor(struct place *place, const struct journal_view *view, struct cursor *cursor,
+                        struct error *error)
+{
+    if (cursor_load(place->map->directory, place->config->name, cursor, error)) {
+        if (cursor->journal == view->segment.journal)
+            return true;
+        error_set(error, ERROR_DAMAGED, "the cursor belongs to another journal");
+    }
+    if (error->kind != ERROR_DAMAGED && error->os_code != ENOENT)
+        return false;
+    if (error->kind == ERROR_DAMAGED)
+        log_event(LEVEL_WARNING, "cursor_lost", LOG_TEXT("stream", place->stream),
+                  LOG_TEXT("sink", place->config->name), LOG_TEXT("error", error->text),
+                  LOG_TEXT("note", "the sink goes on from where its destination ends"));
+    *cursor = (struct cursor){.journal = view->segment.journal, .step = NO_STEP};
+    return true;
+}
+
+bool place_load(struct place *place, struct error *error)
+{
+    struct journal_view view = map_view(place->map, 0);
+    struct cursor cursor;
+    char destination[DESTINATION_BYTES];
+    if (!read_cursor(place, &view, &cursor, error))
+        return false;
+    sink_config_destination(place->config, destination);
+    uint64_t fingerprint = checksum_of(destination, strlen(destination), 0);
+    if (cursor.destination != 0 && cursor.destination != fingerprint) {
+        uint64_t backlog = view.end.sequence - min_u64(cursor.sequence, view.end.sequence);
+        log_event(LEVEL_WARNING, "sink_redirected", LOG_TEXT("stream", place->stream),
+                  LOG_TEXT("sink", place->config->name), LOG_TEXT("destination", destination),
+                  LOG_INT("backlog_updates", backlog),
+                  LOG_TEXT("note", "the backlog and all after it go to this destination only"));
+        cursor.bookmark = 0;
+    }
+    cursor.destination = fingerprint;
+    if (!cursor_open(&place->file, place->map->directory, place->config->name, &cursor, error))
+        return false;
+    place->is_new = cursor.position == 0;
+    place->cursor = cursor;
+    place->synced_position = cursor.position;
+    hold_move(place->holds, &place->hold, cursor.position, cursor.sequence);
+    return true;
+}
+
+bool place_commit(struct place *place, const struct cursor *cursor, bool durably,
+                  struct error *error)
+{
+    /* What the destination has confirmed stays confirmed, also if the file cannot say so yet. */
+    place->cursor = *cursor;
+    place->is_new &= cursor->position == 0;
+    if (place->disowned)
+        return true;
+    crash_point("cursor.before_write");
+    bool saved = cursor_save(&place->file, cursor, error);
+    crash_point("cursor.after_write");
+    if (saved &&
+        (durably || place->synced_position < map_view(place->map, cursor->position).segment.base)) {
+        saved = file_sync(&place->file, error);
+        crash_point("cursor.after_sync");
+        if (saved)
+            place->synced_position = cursor->position;
+    }
+    hold_move(place->holds, &place->hold, place->synced_position, cursor->sequence);
+    return saved;
+}
+
+bool place_rewind(struct place *place, struct position written, struct error *error)
+{
+    struct cursor cursor = place->cursor;
+    cursor.written = written;
+    cursor.sequence = written.sequence;
+    cursor.position = 0;
+    cursor.bookmark = 0;
+    place->synced_position = 0;
+    hold_move(place->holds, &place->hold, 0, cursor.sequence);
+    return place_commit(place, &cursor, true, error);
+}
+
+static void add_gap(struct cursor *cursor, uint64_t through, enum gap_reason reason)
+{
+    if (through <= cursor->sequence)
+        return;
+    if (!cursor->gap_open)
+        cursor->last_gap.first_sequence = cursor->sequence + 1;
+    cursor->last_gap.last_sequence = through;
+    cursor->last_gap.reason = reason;
+    cursor->gap_open = true;
+    if (reason != GAP_ADDED_LATE)
+        cursor->dropped_updates += through - cursor->sequence;
+    cursor->sequence = through;
+}
+
+static enum gap_reason why_missing(const struct place *place, const struct cursor *cursor)
+{
+    if (cursor->position == 0)
+        return place->is_new ? GAP_ADDED_LATE : GAP_LOST;
+    return GAP_LEFT_BEHIND;
+}
+
+bool place_read(struct place *place, struct cursor *cursor, struct error *error)
+{
+    const struct reading *reading = &place->reader.reading;
+    if (!reader_read(&place->reader, cursor->position, error))
+        return false;
+    if (reading->type != READING_END)
+        add_gap(cursor, reading->sequence_before, why_missing(place, cursor));
+    return true;
+}
+
+bool reading_is_due(const struct reading *reading, const struct cursor *cursor)
+{
+    if (reading->type == READING_END || reading->sequence <= cursor->sequence)
+        return false;
+    return reading->type == READING_DAMAGE ||
+           (reading->type == READING_UPDATE && !update_is_empty(&reading->content.update));
+}
+
+void cursor_pass(struct cursor *cursor, const struct reading *reading)
+{
+    cursor->position = reading->end;
+    cursor->sequence = max_u64(cursor->sequence, reading->sequence);
+    if (reading->type != READING_RUN && reading->type != READING_UPDATE)
+        return;
+    const struct record_content *content = &reading->content;
+    if (content->piece.run.number != cursor->run) {
+        cursor->run = content->piece.run.number;
+        cursor->step = content->piece.run.start_step;
+    }
+    if (reading->type == READING_UPDATE && content->update.step > cursor->step)
+        cursor->step = content->update.step;
+}
+
+void cursor_drop(struct cursor *cursor, const struct reading *reading, enum gap_reason reason)
+{
+    if (reading_is_due(reading, cursor))
+        add_gap(cursor, reading->sequence, reason);
+    cursor_pass(cursor, reading);
+}

@@ -1,0 +1,47 @@
+/* One sink's place in the journal: its cursor, the cursor's file, and the hold that keeps what is
+ * after it. For the sink's thread alone, except that any thread may add or remove `hold`
+ * and set `disowned`. */
+#pragma once
+
+#include <stdatomic.h>
+
+#include "config/config.h"
+#include "journal/cursor.h"
+#include "journal/journal.h"
+#include "journal/reader.h"
+
+struct place {
+    const char *stream;
+    const struct sink_config *config;
+    struct journal_map *map;
+    struct holds *holds;
+    struct hold hold;
+    struct journal_reader reader;
+    struct file file; /* open once the cursor is loaded */
+    struct cursor cursor;
+    uint64_t synced_position; /* of the cursor as it would be after a power cut */
+    atomic_bool disowned;     /* a successor has the file now */
+    bool is_new;              /* it had no cursor, and has passed nothing yet */
+};
+
+void place_init(struct place *place, const char *stream, const struct sink_config *config,
+                struct journal *journal, struct bell *bell);
+void place_free(struct place *place);
+
+/* The journal must be open. A sink without a cursor starts at the oldest record. */
+bool place_load(struct place *place, struct error *error);
+/* Makes `cursor` the sink's own. It is synced if `durably`, or if that lets a segment go. */
+bool place_commit(struct place *place, const struct cursor *cursor, bool durably,
+                  struct error *error);
+/* Goes back to just after `written`, as far as the journal still can. */
+bool place_rewind(struct place *place, struct position written, struct error *error);
+
+/* Reads the record at `cursor` into place->reader.reading. Updates that are missing before it
+ * become the cursor's gap. */
+bool place_read(struct place *place, struct cursor *cursor, struct error *error);
+/* Moves `cursor` past the reading. */
+void cursor_pass(struct cursor *cursor, const struct reading *reading);
+/* The same, and the updates in it that are still due become a gap. */
+void cursor_drop(struct cursor *cursor, const struct reading *reading, enum gap_reason reason);
+/* Whether the reading is, or hides, an update that a sink at `cursor` has yet to write. */
+bool reading_is_due(const struct reading *reading, const struct cursor *cursor);

@@ -1,0 +1,22 @@
+/* Moves frames that a run has overtaken to .steprelay/set-aside/RUN/, so that a replay of the
+ * directory never mixes two runs. All flags go first, from the highest step down. It can be cut
+ * short anywhere and repeated, and copies where the mount has no rename. */
+#pragma once
+
+#include "sink/layout.h"
+
+struct set_aside_request {
+    uint64_t run; /* its own frames stay */
+    int64_t first_step;
+    unsigned kinds; /* bit 1 << kind */
+    /* Also files without a flag. Leave it off once the run may have begun to write some. */
+    bool unflagged_too;
+};
+
+#define ALL_KINDS ((1U << KIND_COUNT) - 1)
+
+bool set_aside_frames(const struct layout *layout, const struct set_aside_request *request,
+                      size_t *moved, struct error *error);
+/* One frame, whoever wrote it. */
+bool set_aside_frame(const struct layout *layout, uint64_t run, const struct frame_name *name,
+                     struct error *error);
