@@ -2,6 +2,7 @@ import contextlib
 
 import pytest
 
+from support.broker import broker  # noqa: F401 (a fixture)
 from support.daemon import Daemon
 
 

@@ -16,6 +16,9 @@ enum {
     MAX_RECORDS = 2 * KAFKA_MAX_UNDER_WAY
 };
 
+/* The writer whose records landed late may have had a higher limit than this sink. */
+#define MIN_LATE_BYTES (4 * MIB)
+
 static const char action[] = "read the end of";
 
 struct scan {
@@ -146,6 +149,7 @@ bool kafka_tail_read(struct kafka_client *client, const struct sink_resume *resu
 
     struct scan scan = {client, tail, alloc_zeroed(MAX_RECORDS, sizeof *scan.manifests), 0};
     bool ok = true;
+    late_bytes = max_u64(late_bytes, MIN_LATE_BYTES);
     tail->read_from = tail->end;
     for (int64_t count = 1; ok && tail->read_from > oldest && scan.bytes <= late_bytes;
          count *= 2) {
