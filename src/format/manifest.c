@@ -272,8 +272,9 @@ static bool read_manifest(json_object *root, size_t text_size, struct manifest *
         content->step = manifest->name.step;
         read_content(&reading, root, text_size, content);
     }
-    return !reading.bad_key || failure(error, ERROR_DAMAGED,
-                                       "the manifest's \"%s\" is missing or wrong", reading.bad_key);
+    return !reading.bad_key ||
+           failure(error, ERROR_DAMAGED, "the manifest's \"%s\" is missing or wrong",
+                   reading.bad_key);
 }
 
 bool manifest_decode(const char *text, size_t size, struct manifest *manifest,

@@ -153,7 +153,8 @@ static void on_moved(void *context, const struct shipment *confirmed, uint32_t c
     for (uint32_t i = 0; i < count && log_wants_updates(); i++)
         log_event(LEVEL_INFO, "delivered", LOG_TEXT("stream", delivery->stream),
                   LOG_TEXT("sink", delivery->config->name),
-                  LOG_TEXT("kind", kind_name(confirmed[i].kind)), LOG_INT("step", confirmed[i].step),
+                  LOG_TEXT("kind", kind_name(confirmed[i].kind)),
+                  LOG_INT("step", confirmed[i].step),
                   LOG_INT("sequence", confirmed[i].after.sequence),
                   LOG_INT("entries", confirmed[i].entries), LOG_INT("bytes", confirmed[i].bytes),
                   LOG_SECONDS("latency", clock_wall_since(confirmed[i].pushed_at)));

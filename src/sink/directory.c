@@ -30,8 +30,8 @@ struct directory_sink {
     const struct sink_host *host;
     struct layout layout;
     struct checksum *checksum;
-    uint64_t newest_run;    /* among the run files, when last seen */
-    uint64_t cleared_run;   /* with cleared_kinds: no frame of another run lies ahead */
+    uint64_t newest_run;  /* among the run files, when last seen */
+    uint64_t cleared_run; /* with cleared_kinds: no frame of another run lies ahead */
     unsigned cleared_kinds;
     bool flags_are_suspect; /* a sync of one failed, so what reads back may not be on disk */
     struct batched batch[SINK_MAX_UNCONFIRMED];
@@ -150,7 +150,8 @@ static bool announce_run(struct directory_sink *sink, const struct manifest *man
     /* In the middle of a run, what is there without a manifest may be the run's own. */
     bool is_start = manifest->previous.run != run->number;
     if (is_start && run->start_step != NO_STEP && run->start_step < INT64_MAX &&
-        !set_aside(sink, (struct set_aside_request){run->number, run->start_step + 1, ALL_KINDS, true},
+        !set_aside(sink,
+                   (struct set_aside_request){run->number, run->start_step + 1, ALL_KINDS, true},
                    error))
         return false;
     return file_store(runs, flag, "", 0, error) && directory_sync(runs, error);
@@ -249,7 +250,8 @@ static bool find_earlier_copy(const struct directory_sink *sink, struct batched 
         return true;
     if (!layout_read_manifest(sink->layout.manifests, files.manifest, &existing, is_there, error))
         return false;
-    *is_there = *is_there && position_equal(manifest_position(&existing), manifest_position(manifest));
+    *is_there =
+        *is_there && position_equal(manifest_position(&existing), manifest_position(manifest));
     if (!*is_there)
         return set_aside_frame(&sink->layout, manifest->run.number, &item->name, error);
     item->flag_is_whole = !sink->flags_are_suspect &&

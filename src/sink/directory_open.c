@@ -130,7 +130,8 @@ static bool search_frames(const struct layout *layout, struct sink_tail *tail, s
 }
 
 /* A run's file that a crash cut short is passed over: that run has written nothing. */
-static bool read_newest_run(const struct layout *layout, struct sink_tail *tail, struct error *error)
+static bool read_newest_run(const struct layout *layout, struct sink_tail *tail,
+                            struct error *error)
 {
     uint64_t run;
     char file[FRAME_NAME_BYTES];

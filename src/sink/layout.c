@@ -59,7 +59,8 @@ static bool visit_frame(const char *file, void *context, struct error *error)
 
 static int by_step(const void *left, const void *right)
 {
-    static const int kind_order[KIND_COUNT] = {[KIND_SPARSE] = 0, [KIND_DENSE] = 1, [KIND_STATE] = 2};
+    static const int kind_order[KIND_COUNT] = {
+        [KIND_SPARSE] = 0, [KIND_DENSE] = 1, [KIND_STATE] = 2};
     const struct frame_name *a = &((const struct listed_frame *)left)->name;
     const struct frame_name *b = &((const struct listed_frame *)right)->name;
     if (a->step != b->step)

@@ -15,8 +15,8 @@ static bool copy_content(const struct file *from, const struct file *to, struct 
     bool copied = file_size(from, &size, error);
     for (uint64_t done = 0; copied && done < size; done += COPY_BYTES) {
         size_t piece = min_u64(size - done, COPY_BYTES);
-        copied =
-            file_read(from, buffer, piece, done, error) && file_write(to, buffer, piece, done, error);
+        copied = file_read(from, buffer, piece, done, error) &&
+                 file_write(to, buffer, piece, done, error);
     }
     free(buffer);
     return copied;

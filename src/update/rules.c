@@ -4,7 +4,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-
 void rules_reset(struct rules *rules, int64_t start_step)
 {
     rules->start_step = start_step;
@@ -76,7 +75,8 @@ static bool check_table(struct rules *rules, const struct entry *entry, struct e
                        "the row width is %" PRIu32 ", but this run has fixed it at %" PRIu32 "; %s",
                        given.width, fixed->width, remedy);
     if (given.key_type != fixed->key_type)
-        return failure(error, ERROR_SHAPE, "keys are %s, but this run has fixed their type at %s; %s",
+        return failure(error, ERROR_SHAPE,
+                       "keys are %s, but this run has fixed their type at %s; %s",
                        type_name(given.key_type), type_name(fixed->key_type), remedy);
     if (given.value_type != fixed->value_type)
         return failure(error, ERROR_SHAPE,

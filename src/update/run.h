@@ -46,7 +46,7 @@ enum gap_reason {
     GAP_LEFT_BEHIND = 2, /* at the quota */
     GAP_SUPERSEDED = 3,
     GAP_ADDED_LATE = 4, /* the journal had let go of them before the sink existed */
-    GAP_LOST = 5, /* the destination confirmed them, then lost them */
+    GAP_LOST = 5,       /* the destination confirmed them, then lost them */
     GAP_REASON_COUNT
 };
 
@@ -59,7 +59,7 @@ struct gap {
 
 static inline const char *gap_reason_name(enum gap_reason reason)
 {
-    static const char *const names[GAP_REASON_COUNT] = {"none", "skipped", "left_behind",
+    static const char *const names[GAP_REASON_COUNT] = {"none",       "skipped",    "left_behind",
                                                         "superseded", "added_late", "lost"};
     return (unsigned)reason < GAP_REASON_COUNT ? names[reason] : "unknown";
 }

@@ -130,8 +130,8 @@ static bool check_table(const struct entry *entry, struct error *error)
     if ((entry->first_column > 0 || entry->full_width > 0) &&
         entry->first_column + width > entry->full_width)
         return failure(error, ERROR_INVALID,
-                       "%" PRIu64 " columns from column %" PRIu32
-                       " pass the full width of %" PRIu32 "; correct the columns",
+                       "%" PRIu64 " columns from column %" PRIu32 " pass the full width of %" PRIu32
+                       "; correct the columns",
                        width, entry->first_column, entry->full_width);
     return true;
 }

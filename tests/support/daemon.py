@@ -8,6 +8,8 @@ import socket
 import subprocess
 import tempfile
 import time
+import urllib.error
+import urllib.request
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -129,3 +131,20 @@ class Daemon:
         whole_lines = self.log_path.read_text().split("\n")[:-1]
         events = [json.loads(line) for line in whole_lines if line.startswith("{")]
         return [event for event in events if name in (None, event["event"])]
+
+    def get(self, page):
+        """(status, text) from the metrics server, which the config must turn on."""
+        port = eventually(lambda: self.events("metrics_listening"))[-1]["port"]
+        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        try:
+            response = direct.open(f"http://127.0.0.1:{port}{page}", timeout=PATIENCE)
+        except urllib.error.HTTPError as error:
+            response = error
+        with response:
+            return response.status, response.read().decode()
+
+    def metrics(self):
+        """{'name{labels}': value}"""
+        lines = self.get("/metrics")[1].splitlines()
+        samples = (line.rsplit(" ", 1) for line in lines if not line.startswith("#"))
+        return {name: float(value) for name, value in samples}
