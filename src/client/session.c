@@ -255,10 +255,10 @@ void session_describe_wait(const struct session *session, char *out, size_t size
     const struct connection *connection = &session->connection;
     if (session_is_down(session))
         text_copy(out, size, session->outage.text);
-    else if (connection->journal_wait[0])
-        text_copy(out, size, connection->journal_wait);
     else if (session->flush_open && connection->sinks_wait[0])
         text_copy(out, size, connection->sinks_wait);
+    else if (connection->journal_wait[0])
+        text_copy(out, size, connection->journal_wait);
     else if (connection->welcomed && session->queue.count > 0)
         text_format(out, size,
                     "the daemon at %s has yet to make the queue durable (updates: %zu); see "

@@ -3,6 +3,7 @@
 import math
 import os
 import pickle
+import pwd
 
 import numpy as np
 import pytest
@@ -131,6 +132,18 @@ def test_a_path_that_can_never_work_is_not_waited_for(tmp_path, monkeypatch):
     (tmp_path / "file").touch()
     with pytest.raises(Refused, match=r"file/relay\.sock: Not a directory"):
         steprelay.connect("ctr", "file/relay.sock", timeout=math.inf, buffer_bytes=1)
+
+
+def test_a_socket_that_the_user_may_not_open_is_not_waited_for(daemon):
+    user = os.geteuid()
+    os.chmod(daemon.socket, 0)
+    os.seteuid(user or pwd.getpwnam("nobody").pw_uid)
+    try:
+        with pytest.raises(Refused, match=r"Permission denied.*socket's group") as refusal:
+            connect(daemon)
+    finally:
+        os.seteuid(user)
+    assert refusal.value.reason == "denied"
 
 
 def test_a_daemon_that_is_not_running(make_daemon):

@@ -41,8 +41,7 @@ def test_pip_installs_from_a_git_url_and_the_package_pushes(daemon, tmp_path):
     litter = shutil.ignore_patterns("__pycache__", "*.egg-info", "*.so")
     for folder in ("src", "include"):
         shutil.copytree(ROOT / folder, source / folder, ignore=litter)
-    for file in ("pyproject.toml", "README.md"):
-        shutil.copy(ROOT / file, source)
+    shutil.copy(ROOT / "pyproject.toml", source)
     git = ("git", "-C", source, "-c", "user.name=test", "-c", "user.email=test@localhost")
     run(*git, "init", "--quiet")
     run(*git, "add", ".")
