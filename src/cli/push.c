@@ -63,7 +63,8 @@ static bool push_tensors(struct steprelay *relay, const struct update *update,
 
 static bool pass_on(const struct steprelay_error *problem, struct error *error)
 {
-    error_set(error, ERROR_SYSTEM, "%s", problem->message);
+    error_set(error, problem->code == STEPRELAY_TIMEOUT ? ERROR_TIMEOUT : ERROR_SYSTEM, "%s",
+              problem->message);
     if (strcmp(problem->reason, error_kind_name(ERROR_STEP)) == 0)
         error_add_remedy(error, "here that is --start-step N, or name only the later files");
     return false;
@@ -84,14 +85,33 @@ static bool push_frame(struct steprelay *relay, const struct job *job,
     return pushed;
 }
 
-/* Tells the user where to go on from. */
-static void report_stop(struct steprelay *relay, const struct job *job)
+static size_t count_dropped(const struct steprelay *relay)
 {
-    struct steprelay_error ignored;
-    steprelay_flush(relay, STEPRELAY_DURABLE, NULL, 0, 1.0, &ignored);
+    size_t count;
+    steprelay_dropped(relay, &count);
+    return count;
+}
+
+/* Tells the user where to go on from, after the library took `taken` files. */
+static void report_stop(struct steprelay *relay, const struct push_plan *plan, size_t taken,
+                        const struct error *cause)
+{
+    taken -= min_u64(taken, count_dropped(relay));
+    if (cause->kind != ERROR_TIMEOUT &&
+        !steprelay_flush(relay, STEPRELAY_DURABLE, NULL, 0, STEPRELAY_USUAL_TIMEOUT, NULL))
+        taken -= min_u64(taken, count_dropped(relay));
+    size_t durable = taken;
     int64_t step = steprelay_durable_step(relay);
-    if (step >= job->plan.frames[0].step)
-        print_line(stderr, "steprelay: what was pushed up to step %" PRId64 " is durable", step);
+    while (durable > 0 && plan->frames[durable - 1].step > step)
+        durable--;
+    if (durable > 0)
+        print_line(stderr, "steprelay: durable so far: %zu of %zu files, through %s", durable,
+                   plan->count, plan->frames[durable - 1].path);
+    if (taken > durable)
+        print_line(stderr,
+                   "steprelay: %zu queued file%s may still be journalled; `steprelay status` shows "
+                   "the stream's last steps",
+                   taken - durable, plural(taken - durable));
 }
 
 static bool push_all(struct steprelay *relay, const struct job *job, struct error *error)
@@ -105,7 +125,7 @@ static bool push_all(struct steprelay *relay, const struct job *job, struct erro
         progress_show("pushing %zu of %zu files, step %" PRId64 ", %s of %s", i + 1, plan->count,
                       plan->frames[i].step, size_show(bytes, sent), total);
         if (!push_frame(relay, job, &plan->frames[i], error)) {
-            report_stop(relay, job);
+            report_stop(relay, plan, i, error);
             return false;
         }
         bytes += plan->frames[i].size;
@@ -115,8 +135,9 @@ static bool push_all(struct steprelay *relay, const struct job *job, struct erro
     const char *level = job->level == STEPRELAY_DURABLE ? "durable" : "delivered";
     progress_show("waiting until all is %s", level);
     if (!steprelay_flush(relay, STEPRELAY_DURABLE, NULL, 0, STEPRELAY_USUAL_TIMEOUT, &problem)) {
-        report_stop(relay, job);
-        return pass_on(&problem, error);
+        pass_on(&problem, error);
+        report_stop(relay, plan, plan->count, error);
+        return false;
     }
     if (!steprelay_flush(relay, job->level, NULL, 0, STEPRELAY_USUAL_TIMEOUT, &problem))
         return failure(error, ERROR_TIMEOUT,

@@ -1,14 +1,14 @@
 #include "cli/push_guard.h"
 
+#include <limits.h>
 #include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 #include <time.h>
-#include <unistd.h>
 
 #include "base/alloc.h"
 #include "cli/request.h"
-#include "sink/layout.h"
 
 enum {
     LOOKUP_SECONDS = 2
@@ -51,26 +51,15 @@ static bool is_at(const char *folder, const struct stat *destination)
            status.st_ino == destination->st_ino;
 }
 
-static bool belongs_to_another_users_sink(const char *folder, const struct stat *unused)
-{
-    (void)unused;
-    char path[PATH_MAX];
-    struct stat status;
-    return text_format(path, sizeof path, "%s/" LAYOUT_HIDDEN, folder) &&
-           stat(path, &status) == 0 && status.st_uid != geteuid();
-}
-
-/* The first file whose directory matches, also by way of a link to the file. */
-static const char *find_input(const struct push_plan *plan,
-                              bool (*matches)(const char *folder, const struct stat *destination),
-                              const struct stat *destination)
+/* The first file that lies in `destination`, or links to a file there. */
+static const char *find_input(const struct push_plan *plan, const struct stat *destination)
 {
     for (size_t i = 0; i < plan->count; i++) {
         const char *path = plan->frames[i].path;
         char target[PATH_MAX];
         char *folder = folder_of(path);
         char *target_folder = folder_of(realpath(path, target) ? target : path);
-        bool found = matches(folder, destination) || matches(target_folder, destination);
+        bool found = is_at(folder, destination) || is_at(target_folder, destination);
         free(folder);
         free(target_folder);
         if (found)
@@ -89,7 +78,7 @@ static bool check_sinks(const struct push_plan *plan, const char *stream, struct
         if (strcmp(report_text(sink.val, "type", ""), "directory") != 0 ||
             !stat_unless_hung(report_text(sink.val, "destination", ""), &destination))
             continue;
-        const char *input = find_input(plan, is_at, &destination);
+        const char *input = find_input(plan, &destination);
         if (input)
             return failure(error, ERROR_INVALID,
                            "%s lies in the sink %s/%s, which would rewrite it or set it aside; "
@@ -108,7 +97,7 @@ bool push_guard_check(const struct push_plan *plan, const char *stream,
                       const struct steprelay_options *options, struct error *error)
 {
     struct json_object *report = request_status(options->socket, REQUEST_TIMEOUT, error);
-    if (!sinks_of(report, stream) && (report || error->kind != ERROR_DENIED)) {
+    if (!sinks_of(report, stream)) {
         /* A visit without a start step waits for the daemon, and opens a pattern's stream. */
         json_object_put(report);
         struct steprelay_options visit = *options;
@@ -122,19 +111,7 @@ bool push_guard_check(const struct push_plan *plan, const char *stream,
         report = request_status(options->socket, REQUEST_TIMEOUT, error);
     }
     struct json_object *sinks = sinks_of(report, stream);
-    if (report) {
-        bool safe = !sinks || check_sinks(plan, stream, sinks, error);
-        json_object_put(report);
-        return safe;
-    }
-    if (error->kind != ERROR_DENIED)
-        return false;
-    const char *input = find_input(plan, belongs_to_another_users_sink, NULL);
-    if (input)
-        return failure(error, ERROR_DENIED,
-                       "%s lies in a sink's directory, and only root or the daemon's user may ask "
-                       "whether it is one of %s, which could set the file aside; push as "
-                       "one of those, or push a copy of the directory",
-                       input, stream);
-    return true;
+    bool safe = report && (!sinks || check_sinks(plan, stream, sinks, error));
+    json_object_put(report);
+    return safe;
 }

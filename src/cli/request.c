@@ -37,7 +37,7 @@ static bool explain(const struct exchange *exchange, struct error *error)
                        exchange->path, clock_seconds(exchange->timeout));
     error_set_os(error, "no answer from steprelayd at %s", exchange->path);
     if (error->os_code == EACCES)
-        error_add_remedy(error, "run this as root or as the daemon's user");
+        error_add_remedy(error, "join the socket's group and log in again, or run this as root");
     else if (error->os_code == ENOENT || error->os_code == ECONNREFUSED)
         error_add_remedy(error, "start it, or name its socket with --socket");
     return false;
