@@ -34,10 +34,10 @@ static void add_link(struct check *check, const struct manifest *manifest, bool 
 static bool check_flag(const char *directory, const struct frame_files *files, struct error *error)
 {
     struct bytes flag = {0};
-    bool sound = file_load(directory, files->flag, FRAME_NAME_BYTES, &flag, error) &&
-                 ((flag.size == strlen(files->frame) &&
-                   memcmp(flag.data, files->frame, flag.size) == 0) ||
-                  failure(error, ERROR_DAMAGED, "its flag does not hold its name"));
+    bool sound =
+        file_load(directory, files->flag, FRAME_NAME_BYTES, &flag, error) &&
+        ((flag.size == strlen(files->frame) && memcmp(flag.data, files->frame, flag.size) == 0) ||
+         failure(error, ERROR_DAMAGED, "its flag does not hold its name"));
     bytes_free(&flag);
     return sound;
 }
@@ -49,8 +49,9 @@ static bool check_content(const struct frame_file *file, const struct frame_name
         return failure(error, ERROR_DAMAGED, "its header says %s step %" PRId64,
                        kind_name(file->update.kind), file->update.step);
     if (manifest && file->size != manifest->frame_bytes)
-        return failure(error, ERROR_DAMAGED, "it has %" PRIu64 " bytes, but %" PRIu64 " were written",
-                       file->size, manifest->frame_bytes);
+        return failure(error, ERROR_DAMAGED,
+                       "it has %" PRIu64 " bytes, but %" PRIu64 " were written", file->size,
+                       manifest->frame_bytes);
     if (manifest && checksum_of(file->data, file->size, 0) != manifest->frame_checksum)
         return failure(error, ERROR_DAMAGED, "bytes 0 to %" PRIu64 " fail their checksum",
                        file->size);
@@ -158,7 +159,8 @@ bool verify_directory(const char *path, struct findings *findings, struct error 
 {
     struct check check = {.findings = findings};
     struct frame_listing listing = {0};
-    bool ok = layout_init(&check.layout, path, error) && layout_list_frames(path, 0, &listing, error);
+    bool ok =
+        layout_init(&check.layout, path, error) && layout_list_frames(path, 0, &listing, error);
     for (size_t i = 0; ok && i < listing.count; i++)
         ok = check_frame(&check, &listing.frames[i], error);
     ok = ok && (directory_list(check.layout.set_aside, visit_set_aside, &check, error) ||

@@ -102,7 +102,7 @@ struct stream *roster_admit(struct daemon *daemon, const char *name, struct erro
 
 static void reconfigure(struct stream *stream)
 {
-    struct error error;
+    struct error error = {0};
     struct stream_config *config =
         resolve(stream->daemon, stream->name, &stream->from_pattern, &error);
     if (!config && error.kind != ERROR_UNKNOWN_STREAM)
@@ -153,7 +153,7 @@ bool roster_lock(const struct daemon *daemon, struct error *error)
     const char *directory = daemon->journal_dir;
     bool existed = access(directory, F_OK) == 0;
     if (!directory_make(directory, error) ||
-        !file_open(&lock, directory, ".lock", O_RDWR | O_CREAT, error)) {
+        !file_open(&lock, directory, JOURNALS_LOCK_NAME, O_RDWR | O_CREAT, error)) {
         error_add_remedy(error, "set journal.dir to a directory that the daemon's user may write");
         return false;
     }

@@ -126,6 +126,13 @@ bool cursor_remove(const char *directory, const char *sink, struct error *error)
            pause_mark_store(directory, sink, false, error);
 }
 
+bool cursor_name_parse(const char *file, char sink[NAME_MAX_BYTES + 1])
+{
+    return text_ends_with(file, CURSOR_SUFFIX) &&
+           text_format(sink, NAME_MAX_BYTES + 1, "%.*s",
+                       (int)(strlen(file) - strlen(CURSOR_SUFFIX)), file);
+}
+
 struct walk {
     const char *directory;
     void (*visit)(const char *sink, const struct cursor *cursor, void *context);
@@ -135,11 +142,10 @@ struct walk {
 static bool visit_file(const char *name, void *context, struct error *error)
 {
     const struct walk *walk = context;
-    char sink[FILE_NAME_BYTES];
+    char sink[NAME_MAX_BYTES + 1];
     struct cursor cursor;
-    if (!text_ends_with(name, CURSOR_SUFFIX) || !text_copy(sink, sizeof sink, name))
+    if (!cursor_name_parse(name, sink))
         return true;
-    sink[strlen(sink) - strlen(CURSOR_SUFFIX)] = '\0';
     if (!cursor_load(walk->directory, sink, &cursor, error))
         return error->kind == ERROR_DAMAGED;
     walk->visit(sink, &cursor, walk->context);

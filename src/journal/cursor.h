@@ -5,6 +5,7 @@
 #pragma once
 
 #include "base/file.h"
+#include "base/text.h"
 #include "update/run.h"
 
 struct cursor {
@@ -31,6 +32,8 @@ bool cursor_save(const struct file *file, const struct cursor *cursor, struct er
 /* Removes the cursor and the pause mark. */
 bool cursor_remove(const char *directory, const char *sink, struct error *error);
 
+/* False for anything but a cursor's file name. */
+bool cursor_name_parse(const char *file, char sink[NAME_MAX_BYTES + 1]);
 /* Calls `visit` for every intact cursor in a journal's directory. */
 bool cursor_each(const char *directory,
                  void (*visit)(const char *sink, const struct cursor *cursor, void *context),

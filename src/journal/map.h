@@ -6,6 +6,9 @@
 
 #include "journal/segment.h"
 
+/* In journal.dir, beside the streams' folders. A running daemon holds an flock on it. */
+#define JOURNALS_LOCK_NAME ".lock"
+
 struct journal_end {
     uint64_t position;
     uint64_t sequence;

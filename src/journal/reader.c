@@ -131,6 +131,16 @@ bool reader_read(struct journal_reader *reader, uint64_t position, struct error 
            turn_into_damage(reader, error);
 }
 
+bool reader_check_whole(struct journal_reader *reader, struct error *error)
+{
+    const struct reading *reading = &reader->reading;
+    if (reading->type == READING_END || reading->type == READING_DAMAGE)
+        return true;
+    return (segment_read_body(&reader->segment, reading->start, &reading->header, error) &&
+            segment_check_payload(&reader->segment, reading->start, &reading->header, error)) ||
+           turn_into_damage(reader, error);
+}
+
 /* The check reads with calls that can report a disk error, and leaves the pages in the cache. Only
  * then are they mapped, where an error would be a signal. */
 bool reader_attach_payload(struct journal_reader *reader, struct error *error)

@@ -39,5 +39,7 @@ void reader_free(struct journal_reader *reader);
 bool reader_read(struct journal_reader *reader, uint64_t position, struct error *error);
 /* Checks the payload of the update just read, and attaches it. Or the reading becomes damage. */
 bool reader_attach_payload(struct journal_reader *reader, struct error *error);
+/* Checks all of the record just read, also what no sink needs. Or the reading becomes damage. */
+bool reader_check_whole(struct journal_reader *reader, struct error *error);
 /* Lets go of the payload and the file, so that an idle reader keeps no disk space in use. */
 void reader_rest(struct journal_reader *reader);
