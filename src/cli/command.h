@@ -29,6 +29,7 @@ extern const struct command inspect_command;
 extern const struct command push_command;
 extern const struct command sink_command;
 extern const struct command status_command;
+extern const struct command verify_command;
 
 struct given_option {
     const char *name;

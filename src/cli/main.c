@@ -12,10 +12,7 @@
 #include "protocol/protocol.h"
 
 static const struct command *const commands[] = {
-    &status_command,
-    &sink_command,
-    &push_command,
-    &inspect_command,
+    &status_command, &sink_command, &push_command, &inspect_command, &verify_command,
 };
 
 #define SOCKET_HELP                                                                                \

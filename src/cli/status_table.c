@@ -44,7 +44,8 @@ static void add_state(struct table *table, struct json_object *item)
         for (char *at = state; *at; at++)
             *at = (char)toupper((unsigned char)*at);
     bool optional = json_object_object_get(item, "required") && !flag_of(item, "required");
-    table_add(table, "%s%s", state, optional ? " (optional)" : "");
+    const char *note = optional ? " (optional)" : "";
+    table_add(table, "%s%s", state, flag_of(item, "left_behind") ? " (left behind)" : note);
 }
 
 static void add_stream(void *table, const char *name, const char *sink, struct json_object *stream)
@@ -111,7 +112,7 @@ static void print_notes(void *started, const char *stream, const char *sink,
         print_line(stdout, "%s/%s: paused; go on with `steprelay sink resume %s/%s`", stream, sink,
                    stream, sink);
     if (gap && sink)
-        print_line(stdout, "%s/%s: never got the updates with sequence %s to %s (%s)", stream, sink,
+        print_line(stdout, "%s/%s: lacks the updates with sequence %s to %s (%s)", stream, sink,
                    report_text(gap, "first_sequence", "?"), report_text(gap, "last_sequence", "?"),
                    report_text(gap, "reason", "?"));
 }

@@ -6,10 +6,11 @@ import re
 import signal
 import subprocess
 
+import numpy as np
 import pytest
 
 from support.daemon import BUILD, ROOT, cli, eventually
-from support.frames import flagged_frames
+from support.frames import dense_frame, flagged_frames
 from support.terminal import Terminal
 
 FRAMES = ROOT / "tests/data/easyrec-frames"
@@ -60,6 +61,18 @@ def test_trouble_shows_in_the_table_and_the_exit_code(make_daemon, tmp_path):
     assert daemon.cli("status", "--json").stdout.isascii()
     assert daemon.sink()["destination"] == f"{obstacle}/x"
     assert daemon.cli("status", "--json", "--check", check=False).returncode == 1
+
+
+def test_an_optional_sink_is_marked_and_leaves_the_daemon_healthy(make_daemon, tmp_path):
+    (tmp_path / "file").touch()
+    sinks = {"archive": {"type": "directory", "path": f"{tmp_path}/file/x", "required": False}}
+    daemon = make_daemon(sinks=sinks, journal={"max_bytes": "64KiB"}).start()
+    eventually(lambda: daemon.sink()["last_error"])
+    assert row(daemon.cli("status").stdout, "ctr/archive")[1].endswith(" (optional)")
+    for step in range(1, 9):
+        (tmp_path / "frame").write_bytes(dense_frame(step, [(0, np.ones(9000, np.float32))]))
+        daemon.cli("push", "ctr", tmp_path / "frame", "--wait", "durable")
+    eventually(lambda: "(left behind)" in daemon.cli("status", check=False).stdout)
 
 
 def test_a_rejected_reload_is_shown(daemon):
@@ -122,7 +135,7 @@ def test_pause_skip_and_resume(daemon):
     daemon.cli("sink", "resume", "ctr/archive")
     eventually(lambda: daemon.sink()["last_step"] == 70)
     assert list(flagged_frames(daemon.archive)) == ["dense_update_70"]
-    assert re.search("never got .* [(]skipped[)]", daemon.cli("status").stdout)
+    assert re.search("lacks the updates .* [(]skipped[)]", daemon.cli("status").stdout)
 
 
 def test_skip_all_empties_the_backlog(daemon):

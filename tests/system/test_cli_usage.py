@@ -94,6 +94,7 @@ def test_completion_in_bash(daemon, tmp_path):
         )
         for typed, completed in {
             "steprelay sta\t--j\t": "steprelay status --json ",
+            "steprelay ver\tmy\t": "steprelay verify my\\ frames/",
             "steprelay --v\t": "steprelay --version ",
             f"{relay} si\tpa\t\t\t": f"{relay} sink pause ctr archive ",
             f"{relay} push --width 3=16 c\tmy\t": f"{relay} push --width 3=16 ctr my\\ frames/",
