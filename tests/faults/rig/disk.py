@@ -1,0 +1,51 @@
+"""An ext4 file system on a loop image, whose power can be cut. It needs root."""
+
+import fcntl
+import os
+import struct
+import subprocess
+
+SHUTDOWN = 0x8004587D
+WITHOUT_LOG_FLUSH = 2
+
+
+class Disk:
+    def __init__(self, path, megabytes=256):
+        self.path = path
+        self.image = path.with_name(f"{path.name}.img")
+        self._mounted = False
+        path.mkdir(parents=True)
+        with self.image.open("wb") as image:
+            image.truncate(megabytes << 20)
+        subprocess.run(["mkfs.ext4", "-q", "-b", "4096", "-m", "0", self.image], check=True)
+
+    def mount(self):
+        # With a long commit interval, nothing but the daemon's own syncs saves its data.
+        options = "loop,commit=300,noinit_itable"
+        subprocess.run(["mount", "-o", options, self.image, self.path], check=True)
+        self._mounted = True
+        return self
+
+    def unmount(self, lazily=False):
+        if self._mounted:
+            subprocess.run(["umount", *["--lazy"] * lazily, self.path], check=True)
+        self._mounted = False
+
+    def cut_power(self):
+        """From here on nothing reaches the image, and every call fails."""
+        # The call stops whichever file system it is aimed at.
+        assert self._mounted and os.path.ismount(self.path)
+        top = os.open(self.path, os.O_RDONLY)
+        try:
+            fcntl.ioctl(top, SHUTDOWN, struct.pack("I", WITHOUT_LOG_FLUSH))
+        finally:
+            os.close(top)
+
+    def restore_power(self):
+        """What was not synced is gone. No process may have a file open."""
+        self.unmount()
+        self.mount()
+
+    def close(self):
+        self.unmount(lazily=True)
+        self.image.unlink()

@@ -1,0 +1,53 @@
+"""Environments for the daemon's fault build. tests/faults/inject.c acts on them."""
+
+import errno
+import re
+from typing import NamedTuple
+
+from support.daemon import BUILD, ROOT
+
+FAULT_DAEMON = BUILD / "faults" / "steprelayd"
+CRASH_POINTS = sorted(
+    name
+    for source in ROOT.glob("src/*/*.c")
+    for name in re.findall(r'crash_point\("(.*?)"\)', source.read_text())
+)
+
+
+class Call(NamedTuple):
+    """For a crash point, `kind` is "point" and `path` is its name."""
+
+    kind: str
+    faulted: bool
+    path: str
+
+
+def crash_at(point, nth=1):
+    return {"STEPRELAY_CRASH_POINT": point, "STEPRELAY_CRASH_NTH": str(nth)}
+
+
+def fail(call, under, error="EIO", nth=1, count=1, while_exists=None):
+    """Fails `count` calls (0: all) from the nth on, among those whose path begins with `under`.
+
+    `call` is open, read, write, truncate, sync, dirsync, close, stat, unlink, rename, mkdir, list
+    or any. `error` is an errno's name, "short" for a write, or "skip" for a sync that does nothing.
+    """
+    plan = {
+        "CALL": call,
+        "PATH": under,
+        "NTH": nth,
+        "COUNT": count,
+        "ERRNO": 0 if error in ("short", "skip") else getattr(errno, error),
+        "SHORT": int(error == "short"),
+        "WHILE": while_exists,
+    }
+    return {f"STEPRELAY_FAULT_{key}": str(plan[key]) for key in plan if plan[key] is not None}
+
+
+def trace_to(path):
+    return {"STEPRELAY_TRACE": str(path)}
+
+
+def read_trace(path):
+    lines = (line.split(" ", 2) for line in path.read_text().split("\n")[:-1])
+    return [Call(kind, faulted == "1", name) for kind, faulted, name in lines]
