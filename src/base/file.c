@@ -19,20 +19,34 @@ bool path_join(char out[PATH_MAX], const char *directory, const char *name, stru
                    name, PATH_MAX - 1);
 }
 
+static bool open_at(struct file *file, int base, const char *name, const char *path, int flags,
+                    struct error *error)
+{
+    /* Others may write to a sink's directory: a link there must not redirect the daemon. */
+    int follow = (flags & O_ACCMODE) == O_RDONLY ? 0 : O_NOFOLLOW;
+    *file = (struct file){.fd = openat(base, name, flags | follow | O_CLOEXEC, 0666)};
+    if (file->fd < 0)
+        return failure_os(error, "cannot open %s", path);
+    file->path = alloc_text(path);
+    return true;
+}
+
 bool file_open(struct file *file, const char *directory, const char *name, int flags,
                struct error *error)
 {
     char path[PATH_MAX];
     *file = FILE_CLOSED;
-    if (!path_join(path, directory, name, error))
-        return false;
-    /* Others may write to a sink's directory: a link there must not redirect the daemon. */
-    int follow = (flags & O_ACCMODE) == O_RDONLY ? 0 : O_NOFOLLOW;
-    file->fd = open(path, flags | follow | O_CLOEXEC, 0666);
-    if (file->fd < 0)
-        return failure_os(error, "cannot open %s", path);
-    file->path = alloc_text(path);
-    return true;
+    return path_join(path, directory, name, error) &&
+           open_at(file, AT_FDCWD, path, path, flags, error);
+}
+
+bool file_open_in(struct file *file, const struct file *directory, const char *name, int flags,
+                  struct error *error)
+{
+    char path[PATH_MAX];
+    *file = FILE_CLOSED;
+    return path_join(path, directory->path, name, error) &&
+           open_at(file, directory->fd, name, path, flags, error);
 }
 
 bool file_read(const struct file *file, void *data, size_t size, uint64_t offset,
@@ -164,25 +178,33 @@ bool file_remove(const char *directory, const char *name, struct error *error)
            (unlink(path) == 0 || errno == ENOENT || failure_os(error, "cannot remove %s", path));
 }
 
-bool file_rename(const char *from_directory, const char *from, const char *to_directory,
-                 const char *to, struct error *error)
+bool file_rename(const char *from, const char *name, const char *to, const char *new_name,
+                 struct error *error)
 {
     char old_path[PATH_MAX];
     char new_path[PATH_MAX];
-    return path_join(old_path, from_directory, from, error) &&
-           path_join(new_path, to_directory, to, error) &&
+    return path_join(old_path, from, name, error) && path_join(new_path, to, new_name, error) &&
            (rename(old_path, new_path) == 0 ||
             failure_os(error, "cannot rename %s to %s", old_path, new_path));
 }
 
+bool directory_open(struct file *directory, const char *path, struct error *error)
+{
+    return open_at(directory, AT_FDCWD, path, path, O_RDONLY | O_DIRECTORY, error);
+}
+
+bool directory_sync_open(const struct file *directory, struct error *error)
+{
+    /* EINVAL: a network or object-store mount, which has no directory of its own to sync. */
+    return fsync(directory->fd) == 0 || errno == EINVAL ||
+           failure_os(error, "cannot sync %s", directory->path);
+}
+
 bool directory_sync(const char *path, struct error *error)
 {
-    int fd = open(path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
-    if (fd < 0)
-        return failure_os(error, "cannot open %s", path);
-    /* EINVAL: a network or object-store mount, which has no directory of its own to sync. */
-    bool synced = fsync(fd) == 0 || errno == EINVAL || failure_os(error, "cannot sync %s", path);
-    close(fd);
+    struct file directory;
+    bool synced = directory_open(&directory, path, error) && directory_sync_open(&directory, error);
+    file_abandon(&directory);
     return synced;
 }
 
@@ -202,6 +224,12 @@ static bool make_level(char *path, char *slash, struct error *error)
     if (!synced)
         (void)rmdir(path); /* else a retry would take it for durable */
     return synced;
+}
+
+bool directory_make_in(const char *parent, const char *name, struct error *error)
+{
+    char path[PATH_MAX];
+    return path_join(path, parent, name, error) && make_level(path, strrchr(path, '/'), error);
 }
 
 bool directory_make(const char *path, struct error *error)

@@ -21,6 +21,9 @@ bool path_join(char out[PATH_MAX], const char *directory, const char *name, stru
 /* `flags` as for open(2). New files get mode 0666 less the umask. On failure `file` is closed. */
 bool file_open(struct file *file, const char *directory, const char *name, int flags,
                struct error *error);
+/* The same, in a directory that is open: also if another has taken its path since. */
+bool file_open_in(struct file *file, const struct file *directory, const char *name, int flags,
+                  struct error *error);
 /* Reads all of `size`, or fails: with ERROR_DAMAGED if the file ends first. */
 bool file_read(const struct file *file, void *data, size_t size, uint64_t offset,
                struct error *error);
@@ -47,11 +50,15 @@ bool file_store(const char *directory, const char *name, const void *data, size_
 bool file_exists(const char *directory, const char *name, bool *exists, struct error *error);
 /* A missing file counts as removed. */
 bool file_remove(const char *directory, const char *name, struct error *error);
-bool file_rename(const char *from_directory, const char *from, const char *to_directory,
-                 const char *to, struct error *error);
+bool file_rename(const char *from, const char *name, const char *to, const char *new_name,
+                 struct error *error);
 
 /* Makes it and its missing parents, durably. */
 bool directory_make(const char *path, struct error *error);
+/* Makes `name` in a parent that must exist. */
+bool directory_make_in(const char *parent, const char *name, struct error *error);
+bool directory_open(struct file *directory, const char *path, struct error *error);
+bool directory_sync_open(const struct file *directory, struct error *error);
 bool directory_sync(const char *path, struct error *error);
 /* Calls `visit` for every name but "." and "..", until it fails. */
 bool directory_list(const char *path,

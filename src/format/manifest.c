@@ -22,15 +22,15 @@ static void add_hex(json_object *object, const char *key, uint64_t value)
 
 static void add_entry(json_object *entries, const struct entry *entry)
 {
-    json_object *object = json_create();
-    json_object_array_add(entries, object);
-    json_add_integer(object, "id", entry->id);
+    json_object *item = json_create();
+    json_object_array_add(entries, item);
+    json_add_integer(item, "id", entry->id);
     if (entry->name[0])
-        json_add_text(object, "name", entry->name);
+        json_add_text(item, "name", entry->name);
     if (entry->key_type != TYPE_NONE)
-        json_add_text(object, "keys", type_name(entry->key_type));
-    json_add_text(object, "values", type_name(entry->value_type));
-    json_object *shape = json_add_array(object, "shape");
+        json_add_text(item, "keys", type_name(entry->key_type));
+    json_add_text(item, "values", type_name(entry->value_type));
+    json_object *shape = json_add_array(item, "shape");
     for (uint32_t axis = 0; axis < entry->dimensions; axis++)
         json_object_array_add(shape, alloc_checked(json_object_new_uint64(entry->shape[axis])));
 }

@@ -34,6 +34,8 @@ struct directory_sink {
     uint64_t cleared_run; /* with cleared_kinds: no frame of another run lies ahead */
     unsigned cleared_kinds;
     bool flags_are_suspect; /* a sync of one failed, so what reads back may not be on disk */
+    /* Open during a batch, so that an unmount cannot send the rest to the disk beneath. */
+    struct file top;
     struct batched batch[SINK_MAX_UNCONFIRMED];
     uint32_t batch_count;
     uint64_t batch_bytes;
@@ -63,6 +65,7 @@ static void *create(const struct sink_config *config, const struct sink_host *ho
     struct directory_sink *sink = alloc_zeroed(1, sizeof *sink);
     sink->config = config;
     sink->host = host;
+    sink->top = FILE_CLOSED;
     sink->checksum = checksum_create();
     return sink;
 }
@@ -81,6 +84,7 @@ static bool open_sink(void *instance, const struct sink_resume *resume, struct s
     const struct directory_config *config = &sink->config->directory;
     return (layout_init(&sink->layout, config->path, error) &&
             directory_check_mount(config, error) && directory_prepare(&sink->layout, error) &&
+            directory_check_mount(config, error) && /* it may have gone in between */
             layout_newest_run(&sink->layout, &sink->newest_run, error) &&
             directory_find_tail(&sink->layout, sink->config->format, resume, tail, error)) ||
            explain(sink, error);
@@ -94,6 +98,7 @@ static void close_sink(void *instance)
         file_abandon(&sink->batch[i].manifest);
         file_abandon(&sink->batch[i].flag);
     }
+    file_abandon(&sink->top);
     sink->batch_count = 0;
     sink->batch_bytes = 0;
 }
@@ -217,7 +222,7 @@ static bool write_update(struct directory_sink *sink, struct batched *item,
     struct frame_files files = frame_files_of(&item->name);
     struct frame frame;
     bool written = manifest.name.format->encode(update, &frame, error) &&
-                   file_open(&item->frame, sink->layout.top, files.frame, anew, error) &&
+                   file_open_in(&item->frame, &sink->top, files.frame, anew, error) &&
                    write_spans(sink, &item->frame, &frame, error);
     manifest.frame_bytes = frame.size;
     frame_free(&frame);
@@ -262,14 +267,22 @@ static bool find_earlier_copy(const struct directory_sink *sink, struct batched 
     return true;
 }
 
+static bool begin_batch(struct directory_sink *sink, struct error *error)
+{
+    if (directory_open(&sink->top, sink->layout.top, error))
+        return check_unchanged(sink, error);
+    if (error->os_code == ENOENT)
+        error->kind = ERROR_STALE;
+    return false;
+}
+
 static bool put(void *instance, const struct update *update, const struct manifest *manifest,
                 struct error *error)
 {
     struct directory_sink *sink = instance;
     struct batched item = {manifest->name, FILE_CLOSED, FILE_CLOSED, FILE_CLOSED, false};
     bool is_there;
-    if ((sink->batch_count > 0 || check_unchanged(sink, error)) &&
-        clear_the_way(sink, manifest, error) &&
+    if ((sink->top.fd >= 0 || begin_batch(sink, error)) && clear_the_way(sink, manifest, error) &&
         find_earlier_copy(sink, &item, manifest, &is_there, error) &&
         (is_there || write_update(sink, &item, update, *manifest, error))) {
         sink->batch[sink->batch_count++] = item;
@@ -294,7 +307,7 @@ static bool write_flag(const struct directory_sink *sink, struct batched *item, 
 {
     struct frame_files files = frame_files_of(&item->name);
     int mode = item->flag_is_whole ? O_RDONLY : O_WRONLY | O_CREAT | O_TRUNC;
-    if (!file_open(&item->flag, sink->layout.top, files.flag, mode, error))
+    if (!file_open_in(&item->flag, &sink->top, files.flag, mode, error))
         return false;
     crash_point("deliver.in_flag");
     return item->flag_is_whole ||
@@ -322,7 +335,7 @@ static bool commit_batch(struct directory_sink *sink, struct error *error)
         if (!finish_file(sink, &item->flag, error))
             return false;
     crash_point("deliver.after_flag");
-    if (!directory_sync(layout->top, error))
+    if (!directory_sync_open(&sink->top, error))
         return false;
     sink->flags_are_suspect = false;
     return true;

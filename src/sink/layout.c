@@ -13,7 +13,7 @@ bool layout_init(struct layout *layout, const char *path, struct error *error)
     text_copy(layout->top, sizeof layout->top, path);
     return path_join(layout->manifests, path, LAYOUT_HIDDEN "/manifests", error) &&
            path_join(layout->runs, path, LAYOUT_HIDDEN "/runs", error) &&
-           path_join(layout->set_aside, path, LAYOUT_HIDDEN "/set-aside", error);
+           path_join(layout->set_aside, path, LAYOUT_SET_ASIDE, error);
 }
 
 struct frame_files frame_files_of(const struct frame_name *name)

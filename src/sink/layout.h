@@ -5,6 +5,7 @@
 #include "format/manifest.h"
 
 #define LAYOUT_HIDDEN ".steprelay"
+#define LAYOUT_SET_ASIDE LAYOUT_HIDDEN "/set-aside"
 #define MANIFEST_SUFFIX ".json"
 
 struct layout {

@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "base/alloc.h"
 #include "base/crash_point.h"
@@ -46,10 +47,17 @@ static bool move_file(const char *from, const char *to, const char *name, struct
            (copy_file(from, to, name, error) && file_remove(from, name, error));
 }
 
+/* Not its parents: if those are missing, the mount has gone. */
+static bool make_aside(const struct layout *layout, const char *aside, struct error *error)
+{
+    return directory_make_in(layout->top, LAYOUT_SET_ASIDE, error) &&
+           directory_make_in(layout->set_aside, basename(aside), error);
+}
+
 static bool move_frames(const struct layout *layout, const char *aside,
                         const struct frame_listing *listing, struct error *error)
 {
-    if (!directory_make(aside, error))
+    if (!make_aside(layout, aside, error))
         return false;
     for (size_t i = listing->count; i-- > 0;) {
         if (!move_file(layout->top, aside, frame_files_of(&listing->frames[i].name).flag, error))
