@@ -149,6 +149,33 @@ static inline bool steprelay_push_dense(struct steprelay *relay, int64_t step,
     return steprelay_push_dense_sized(relay, step, tensors, count, sizeof *tensors, error);
 }
 
+/* Where one table's keys and rows are to be written, in C order. Both are aligned to 8 bytes. */
+struct steprelay_room {
+    void *keys;
+    void *values;
+};
+
+STEPRELAY_API bool steprelay_reserve_sized(struct steprelay *relay, int64_t step,
+                                           const struct steprelay_rows *tables, size_t count,
+                                           size_t entry_size, struct steprelay_room *rooms,
+                                           struct steprelay_error *error);
+
+/* A sparse push without its copy. It checks and waits as a push does, then fills one of `rooms`
+ * for each of `tables`, whose arrays, strides and key_offset must be zero. Write all of every room,
+ * then commit or cancel. No other push or reserve may come in between. */
+static inline bool steprelay_reserve(struct steprelay *relay, int64_t step,
+                                     const struct steprelay_rows *tables, size_t count,
+                                     struct steprelay_room *rooms, struct steprelay_error *error)
+{
+    return steprelay_reserve_sized(relay, step, tables, count, sizeof *tables, rooms, error);
+}
+
+/* Queues the reserved update. On failure it was not taken. Either way its rooms are gone, as they
+ * are after a cancel, a close, or any call that reports dropped updates. */
+STEPRELAY_API bool steprelay_commit(struct steprelay *relay, struct steprelay_error *error);
+/* Gives up the reservation, if there is one. */
+STEPRELAY_API void steprelay_cancel(struct steprelay *relay);
+
 /* Waits until all that was pushed has reached `level`. For STEPRELAY_DELIVERED, `sinks` may name
  * the sinks to wait for; a count of 0 means all. `timeout` is in seconds. */
 STEPRELAY_API bool steprelay_flush(struct steprelay *relay, enum steprelay_level level,

@@ -3,6 +3,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <inttypes.h>
+#include <stdlib.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
 #include <unistd.h>
@@ -30,13 +31,33 @@ static bool open_memfd(struct buffer *buffer, struct error *error)
            failure_os(error, "sealing");
 }
 
+struct mapping *mapping_retain(struct mapping *mapping)
+{
+    mapping->users++;
+    return mapping;
+}
+
+void mapping_release(struct mapping *mapping)
+{
+    if (!mapping || --mapping->users > 0)
+        return;
+    /* In a forked child something else may lie at that address. */
+    if (mapping->data && mapping->fork_generation == fork_generation())
+        munmap(mapping->data, mapping->size);
+    free(mapping);
+}
+
 static bool map(struct buffer *buffer, struct error *error)
 {
+    buffer->mapping = malloc(sizeof *buffer->mapping);
+    if (!buffer->mapping)
+        return failure_no_memory(error);
+    *buffer->mapping = (struct mapping){1, NULL, buffer->size, fork_generation()};
     int flags = buffer->fd >= 0 ? MAP_SHARED : MAP_PRIVATE | MAP_ANONYMOUS;
     void *data = mmap(NULL, buffer->size, PROT_READ | PROT_WRITE, flags, buffer->fd, 0);
     if (data == MAP_FAILED)
         return failure_os(error, "mmap");
-    buffer->data = data;
+    buffer->data = buffer->mapping->data = data;
     return madvise(data, buffer->size, MADV_DONTFORK) == 0 || failure_os(error, "madvise");
 }
 
@@ -78,8 +99,7 @@ bool buffer_create(struct buffer *buffer, uint64_t size, bool shared, struct err
 
 void buffer_free(struct buffer *buffer)
 {
-    if (buffer->data)
-        munmap(buffer->data, buffer->size);
+    mapping_release(buffer->mapping);
     fork_guard_close(buffer->fd);
     *buffer = NO_BUFFER;
 }

@@ -2,11 +2,24 @@
  * the copy alone. A forked child inherits none of it. */
 #pragma once
 
+#include <stdatomic.h>
 #include <stdint.h>
 
 #include "base/error.h"
 
+/* It outlives its buffer while Python has arrays over it. */
+struct mapping {
+    atomic_uint users;
+    uint8_t *data;
+    uint64_t size;
+    uint64_t fork_generation;
+};
+
+struct mapping *mapping_retain(struct mapping *mapping);
+void mapping_release(struct mapping *mapping);
+
 struct buffer {
+    struct mapping *mapping;
     uint8_t *data; /* NULL if there is none */
     uint64_t size;
     int fd; /* a sealed memfd, or -1 if the memory is private */

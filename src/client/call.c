@@ -168,6 +168,7 @@ bool call_give_up(struct call *call, struct steprelay_error *out)
             (struct steprelay_step){(enum steprelay_kind)queued->kind, queued->step};
     }
     relay->dropped_count = queue->count;
+    draft_free(&relay->reservation);
     session_drop_queue(&relay->session);
     if (call->error.kind == ERROR_SUPERSEDED)
         relay->superseded = call->error;

@@ -3,6 +3,7 @@
 
 #include <steprelay/steprelay.h>
 
+#include "client/draft.h"
 #include "client/session.h"
 
 struct steprelay {
@@ -11,6 +12,7 @@ struct steprelay {
     struct error superseded; /* once it was reported, every later call repeats it */
     struct steprelay_step dropped[QUEUE_MAX_UPDATES];
     size_t dropped_count;
+    struct draft reservation; /* open while it has entries allocated */
     struct session session;
 };
 

@@ -191,6 +191,7 @@ void steprelay_abandon(struct steprelay *relay)
 {
     if (!relay || relay_is_inherited(relay))
         return;
+    draft_free(&relay->reservation);
     session_free(&relay->session);
     free(relay);
 }

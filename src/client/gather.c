@@ -103,8 +103,7 @@ static bool copy_shifted_keys(uint8_t *out, const struct entry *entry, const str
     return true;
 }
 
-/* Returns where the next array starts. */
-static uint8_t *pad(uint8_t *array, uint64_t size)
+uint8_t *gather_pad(uint8_t *array, uint64_t size)
 {
     uint64_t padded = round_up(size, PAYLOAD_ALIGNMENT);
     memset(array + size, 0, padded - size);
@@ -126,13 +125,13 @@ bool gather_payload(const struct update *update, const struct source *sources, u
             entry_add_context(update, entry, error);
             return false;
         }
-        payload = pad(payload, size);
+        payload = gather_pad(payload, size);
 
         size = entry_values_bytes(entry);
         struct layout values = {type_size(entry->value_type), entry->dimensions, entry->shape,
                                 source->value_strides};
         copy_array(payload, size, source->values, values);
-        payload = pad(payload, size);
+        payload = gather_pad(payload, size);
     }
     return true;
 }

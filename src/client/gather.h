@@ -18,3 +18,5 @@ struct source {
  * overflows. */
 bool gather_payload(const struct update *update, const struct source *sources, uint8_t *payload,
                     struct error *error);
+/* Zeroes the padding after an array of `size` bytes, and returns where the next one starts. */
+uint8_t *gather_pad(uint8_t *array, uint64_t size);

@@ -4,7 +4,6 @@
 
 #include "base/clock.h"
 #include "client/call.h"
-#include "client/gather.h"
 
 _Static_assert((int)STEPRELAY_INT32 == TYPE_INT32 && (int)STEPRELAY_FLOAT32 == TYPE_FLOAT32 &&
                    (int)STEPRELAY_FLOAT8_E5M2 == TYPE_FLOAT8_E5M2 &&
@@ -13,14 +12,6 @@ _Static_assert((int)STEPRELAY_INT32 == TYPE_INT32 && (int)STEPRELAY_FLOAT32 == T
 
 enum {
     PUSH_OFFSET_AT = MESSAGE_HEADER_BYTES + 8 /* it is known only after the size was checked */
-};
-
-/* An update on its way into the queue. */
-struct draft {
-    struct update update;
-    struct source *sources;
-    struct queued queued;
-    uint64_t checked_at; /* the session's welcome_count when the rules last passed it */
 };
 
 typedef bool describe_function(const void *given, size_t size, struct entry *entry,
@@ -102,7 +93,7 @@ static bool describe(struct draft *draft, describe_function *describe_entry, con
         if (!describe_entry(given + i * entry_size, entry_size, &update->entries[i],
                             &draft->sources[i], error))
             return false;
-    return update_check(update, error) && check_sources(draft, error);
+    return update_check(update, error);
 }
 
 static bool encode(struct call *call, struct draft *draft)
@@ -209,19 +200,35 @@ static bool commit(struct call *call, struct draft *draft)
     return true;
 }
 
+void draft_free(struct draft *draft)
+{
+    update_free(&draft->update);
+    free(draft->sources);
+    bytes_free(&draft->queued.message);
+    *draft = (struct draft){0};
+}
+
+static bool begin_update(struct call *call, struct steprelay *relay)
+{
+    return call_begin(call, relay, relay->options.timeout) &&
+           (!relay->reservation.update.entries ||
+            failure(&call->error, ERROR_INVALID,
+                    "sparse step %" PRId64 " is still reserved; commit or cancel it first",
+                    relay->reservation.update.step));
+}
+
 static bool push(struct steprelay *relay, struct draft *draft, describe_function *describe_entry,
                  const void *entries, size_t count, size_t entry_size, struct steprelay_error *out)
 {
     struct call call;
     uint8_t *payload = NULL;
-    if (call_begin(&call, relay, relay->options.timeout) &&
-        describe(draft, describe_entry, entries, count, entry_size, &call.error))
+    if (begin_update(&call, relay) &&
+        describe(draft, describe_entry, entries, count, entry_size, &call.error) &&
+        check_sources(draft, &call.error))
         payload = reserve(&call, draft);
     bool taken = payload && gather_payload(&draft->update, draft->sources, payload, &call.error) &&
                  commit(&call, draft);
-    update_free(&draft->update);
-    free(draft->sources);
-    bytes_free(&draft->queued.message);
+    draft_free(draft);
     return taken || call_fail(&call, out);
 }
 
@@ -239,4 +246,73 @@ bool steprelay_push_dense_sized(struct steprelay *relay, int64_t step,
 {
     struct draft draft = {.update = {.kind = KIND_DENSE, .step = step}};
     return push(relay, &draft, describe_tensor, tensors, count, entry_size, error);
+}
+
+static bool check_no_sources(const struct draft *draft, const struct steprelay_room *rooms,
+                             struct error *error)
+{
+    if (!rooms && draft->update.entry_count > 0)
+        return failure(error, ERROR_INVALID, "rooms is NULL; give one for each table");
+    for (uint32_t i = 0; i < draft->update.entry_count; i++) {
+        const struct source *source = &draft->sources[i];
+        if (source->keys || source->values || source->key_strides || source->value_strides ||
+            source->key_offset != 0) {
+            error_set(error, ERROR_INVALID,
+                      "a reservation takes no arrays, strides or key_offset; leave them zero, and "
+                      "write the final keys into the room");
+            entry_add_context(&draft->update, &draft->update.entries[i], error);
+            return false;
+        }
+    }
+    return true;
+}
+
+/* The names were the caller's, and the message has them now. */
+static void lay_out_rooms(struct update *update, uint8_t *payload, struct steprelay_room *rooms)
+{
+    update_attach(update, payload);
+    for (uint32_t i = 0; i < update->entry_count; i++) {
+        struct entry *entry = &update->entries[i];
+        rooms[i] = (struct steprelay_room){(void *)entry->keys, (void *)entry->values};
+        gather_pad(rooms[i].keys, entry_keys_bytes(entry));
+        gather_pad(rooms[i].values, entry_values_bytes(entry));
+        entry->name = "";
+    }
+}
+
+bool steprelay_reserve_sized(struct steprelay *relay, int64_t step,
+                             const struct steprelay_rows *tables, size_t count, size_t entry_size,
+                             struct steprelay_room *rooms, struct steprelay_error *error)
+{
+    struct draft draft = {.update = {.kind = KIND_SPARSE, .step = step}};
+    struct call call;
+    uint8_t *payload = NULL;
+    if (begin_update(&call, relay) &&
+        describe(&draft, describe_rows, (const void *)tables, count, entry_size, &call.error) &&
+        check_no_sources(&draft, rooms, &call.error))
+        payload = reserve(&call, &draft);
+    if (!payload) {
+        draft_free(&draft);
+        return call_fail(&call, error);
+    }
+    lay_out_rooms(&draft.update, payload, rooms);
+    relay->reservation = draft;
+    return true;
+}
+
+bool steprelay_commit(struct steprelay *relay, struct steprelay_error *error)
+{
+    struct call call;
+    bool taken = call_begin(&call, relay, relay->options.timeout) &&
+                 (relay->reservation.update.entries ||
+                  failure(&call.error, ERROR_INVALID, "nothing is reserved; call reserve first")) &&
+                 commit(&call, &relay->reservation);
+    steprelay_cancel(relay);
+    return taken || call_fail(&call, error);
+}
+
+void steprelay_cancel(struct steprelay *relay)
+{
+    if (!relay_is_inherited(relay))
+        draft_free(&relay->reservation);
 }

@@ -8,7 +8,7 @@ enum {
 };
 
 static struct {
-    PyObject *id, *name, *keys, *values, *key_offset;
+    PyObject *id, *name, *keys, *values, *key_offset, *deleted;
 } fields;
 static PyObject *numpy_integer;
 static PyObject *convert;
@@ -28,6 +28,7 @@ bool entries_prepare(void)
     fields.keys = PyUnicode_InternFromString("keys");
     fields.values = PyUnicode_InternFromString("values");
     fields.key_offset = PyUnicode_InternFromString("key_offset");
+    fields.deleted = PyUnicode_InternFromString("deleted");
     return !PyErr_Occurred();
 }
 
@@ -58,6 +59,13 @@ static bool read_integer(PyObject *entry, PyObject *field, int64_t *number)
     }
     Py_DECREF(value);
     return plain;
+}
+
+static bool is_none(PyObject *entry, PyObject *field)
+{
+    PyObject *value = PyObject_GetAttr(entry, field);
+    Py_XDECREF(value);
+    return value == Py_None;
 }
 
 static bool read_name(PyObject *entry, struct hold *hold, const char **name)
@@ -114,7 +122,7 @@ static bool read_rows(PyObject *entry, struct hold *hold, struct steprelay_rows 
     const Py_buffer *values = &hold->values;
     if (!read_integer(entry, fields.id, &rows->id) ||
         !read_integer(entry, fields.key_offset, &rows->key_offset) ||
-        !read_name(entry, hold, &rows->name) ||
+        !is_none(entry, fields.deleted) || !read_name(entry, hold, &rows->name) ||
         !read_array(entry, fields.keys, &hold->keys, &rows->key_type) ||
         !read_array(entry, fields.values, &hold->values, &rows->value_type) || keys->ndim != 1 ||
         values->ndim != 2 || keys->shape[0] != values->shape[0])

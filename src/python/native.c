@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "client/call.h"
+#include "python/rooms.h"
 
 enum {
     SIGNAL_CHECK_MICROSECONDS = 100000
@@ -209,6 +210,49 @@ static PyObject *connection_push(PyObject *object, PyObject *arguments)
     return result;
 }
 
+static PyObject *connection_reserve(PyObject *object, PyObject *arguments)
+{
+    struct handle *self = (struct handle *)object;
+    long long step;
+    PyObject *tuple;
+    if (!PyArg_ParseTuple(arguments, "LO!", &step, &PyTuple_Type, &tuple))
+        return NULL;
+    struct rooms rooms;
+    PyObject *result = NULL;
+    if (rooms_read(&rooms, tuple) && begin_call(self)) {
+        struct steprelay_error error;
+        bool done =
+            steprelay_reserve(self->relay, step, rooms.tables, rooms.count, rooms.places, &error);
+        PyEval_RestoreThread(parked);
+        result = done ? rooms_export(&rooms, self->relay) : raise_error(&error, self->relay);
+        if (done && !result)
+            steprelay_cancel(self->relay);
+        unlock(self);
+    }
+    rooms_release(&rooms);
+    return result;
+}
+
+static PyObject *connection_commit(PyObject *object, PyObject *unused)
+{
+    (void)unused;
+    struct handle *self = (struct handle *)object;
+    struct steprelay_error error;
+    return begin_call(self) ? end_call(self, steprelay_commit(self->relay, &error), &error) : NULL;
+}
+
+static PyObject *connection_cancel(PyObject *object, PyObject *unused)
+{
+    (void)unused;
+    struct handle *self = (struct handle *)object;
+    if (!lock(self))
+        return NULL;
+    if (self->relay)
+        steprelay_cancel(self->relay);
+    unlock(self);
+    Py_RETURN_NONE;
+}
+
 static PyObject *connection_flush(PyObject *object, PyObject *arguments)
 {
     struct handle *self = (struct handle *)object;
@@ -304,6 +348,9 @@ static PyObject *new_run(PyObject *module, PyObject *unused)
 
 static PyMethodDef connection_methods[] = {
     {"push", connection_push, METH_VARARGS, NULL},
+    {"reserve", connection_reserve, METH_VARARGS, NULL},
+    {"commit", connection_commit, METH_NOARGS, NULL},
+    {"cancel", connection_cancel, METH_NOARGS, NULL},
     {"flush", connection_flush, METH_VARARGS, NULL},
     {"set_timeout", connection_set_timeout, METH_VARARGS, NULL},
     {"close", connection_close, METH_NOARGS, NULL},
@@ -346,7 +393,8 @@ PyObject *PyInit__native(void)
         return NULL;
     make_error = PyObject_GetAttrString(errors, "from_library");
     Py_DECREF(errors);
-    PyObject *module = make_error && entries_prepare() ? PyModule_Create(&definition) : NULL;
+    PyObject *module =
+        make_error && entries_prepare() && rooms_prepare() ? PyModule_Create(&definition) : NULL;
     if (!module)
         return NULL;
     PyObject *type = PyType_FromSpec(&connection_spec);

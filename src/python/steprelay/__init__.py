@@ -1,6 +1,6 @@
 """Push incremental model updates to the steprelay daemon, at the cost of one copy."""
 
-from ._entries import Rows, Tensor
+from ._entries import Room, Rows, Tensor
 from ._errors import Error, Gap, Refused, Superseded, Timeout
 from ._native import version as __version__
 from ._relay import Relay, connect, new_run
@@ -10,6 +10,7 @@ __all__ = [
     "Gap",
     "Refused",
     "Relay",
+    "Room",
     "Rows",
     "Superseded",
     "Tensor",

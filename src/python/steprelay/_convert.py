@@ -7,20 +7,24 @@ import operator
 import os
 import re
 import reprlib
-from typing import TYPE_CHECKING, Any, Iterable, TypeVar
+from typing import TYPE_CHECKING, Any, Iterable, Optional, Tuple, TypeVar
 
 import numpy as np
 
-from ._entries import Rows, Tensor
+from ._entries import Room, Rows, Tensor
 from ._errors import Refused
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
-Entry = TypeVar("Entry", Rows, Tensor)
+Entry = TypeVar("Entry", Room, Rows, Tensor)
 
 _INT64 = range(-(2**63), 2**63)
 _LARGEST_ELEMENT_BYTES = 8
+_COMMON_KEY_TYPES: dict[object, int] = {"int64": 8, "int32": 4, np.int64: 8, np.int32: 4}
+
+# id, rows, width, name and the bytes of a key
+PlainRoom = Tuple[int, int, int, Optional[str], int]
 
 
 def _shown(value: object) -> str:
@@ -28,6 +32,8 @@ def _shown(value: object) -> str:
 
 
 def integer(field: str, value: Any, lowest: int = _INT64.start) -> int:
+    if type(value) is int and lowest <= value < _INT64.stop:
+        return value
     try:
         number = None if isinstance(value, (bool, np.bool_)) else operator.index(value)
     except TypeError:
@@ -80,8 +86,8 @@ def entries(given: Iterable[Entry], kind: type[Entry]) -> tuple[Entry, ...]:
     for index, entry in enumerate(listed):
         if not isinstance(entry, kind):
             raise Refused(
-                f"entry {index} is {_shown(entry)}; give push_sparse a list of Rows, and "
-                "push_dense a list of Tensor"
+                f"entry {index} is {_shown(entry)}; give push_sparse a list of Rows, "
+                "push_dense a list of Tensor, and reserve a list of Room"
             )
     return listed
 
@@ -144,12 +150,18 @@ def _plain_rows(rows: Rows) -> Rows:
             f"there are {len(keys)} keys, but {len(values)} rows of values; give one row for "
             "each key, such as table[keys]"
         )
+    if rows.deleted is not None and (deleted := _array("deleted", rows.deleted).size):
+        raise Refused(
+            f"{deleted} keys are deleted, but the easyrec format has no deletes; push rows of "
+            "zeros for them",
+            reason="format",
+        )
     return Rows(id_, keys, values, name, integer("key_offset", rows.key_offset))
 
 
-def _in_context(refusal: Refused, where: str, entry: Rows | Tensor) -> Refused:
+def _in_context(refusal: Refused, where: str, entry: Room | Rows | Tensor) -> Refused:
     name = f' ("{entry.name}")' if isinstance(entry.name, str) and entry.name.isprintable() else ""
-    return Refused(f"{where} {reprlib.repr(entry.id)}{name}: {refusal}")
+    return Refused(f"{where} {reprlib.repr(entry.id)}{name}: {refusal}", reason=refusal.reason)
 
 
 def plain_rows(step: int, rows: Rows) -> Rows:
@@ -164,3 +176,18 @@ def plain_tensor(step: int, tensor: Tensor) -> Tensor:
         return Tensor(_id(tensor.id), _values(tensor.values), _name(tensor.name))
     except Refused as refusal:
         raise _in_context(refusal, f"dense step {step}, tensor", tensor) from refusal.__cause__
+
+
+def _key_bytes(key_type: Any) -> int:
+    try:
+        return _COMMON_KEY_TYPES.get(key_type) or _COMMON_KEY_TYPES[np.dtype(key_type).name]
+    except (KeyError, TypeError):
+        raise Refused(f'key_type is {_shown(key_type)}; give "int32" or "int64"') from None
+
+
+def plain_room(step: int, room: Room) -> PlainRoom:
+    try:
+        rows, width = integer("rows", room.rows, 0), integer("width", room.width, 0)
+        return _id(room.id), rows, width, _name(room.name), _key_bytes(room.key_type)
+    except Refused as refusal:
+        raise _in_context(refusal, f"sparse step {step}, table", room) from None

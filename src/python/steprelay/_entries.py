@@ -17,6 +17,18 @@ class Rows:
     values: Any
     name: str | None = None
     key_offset: SupportsIndex = 0
+    deleted: Any = None
+
+
+@dataclass(eq=False)
+class Room:
+    """What one table needs of a reservation: `rows` keys, and as many rows of float32."""
+
+    id: SupportsIndex | str
+    rows: SupportsIndex
+    width: SupportsIndex
+    name: str | None = None
+    key_type: Any = "int64"
 
 
 @dataclass(eq=False)

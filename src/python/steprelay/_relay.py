@@ -2,15 +2,20 @@ from __future__ import annotations
 
 import logging
 import warnings
-from typing import TYPE_CHECKING, Iterable, Literal, SupportsIndex
+from typing import TYPE_CHECKING, Any, Iterable, Literal, SupportsIndex
+
+import numpy as np
 
 from . import _convert, _native
-from ._entries import Rows, Tensor
+from ._entries import Room, Rows, Tensor
 from ._errors import Error, Refused
 
 if TYPE_CHECKING:
     import os
     from types import TracebackType
+
+_KEYS: dict[int, np.dtype[Any]] = {4: np.dtype(np.int32), 8: np.dtype(np.int64)}
+_VALUES = np.dtype(np.float32)
 
 
 class Relay:
@@ -19,6 +24,7 @@ class Relay:
     def __init__(self, connection: _native.Connection, timeout: float) -> None:
         self._connection = connection
         self._timeout = timeout
+        self._reserved: list[tuple[Rows, Any, Any]] = []
 
     def push_sparse(self, step: SupportsIndex, tables: Iterable[Rows]) -> None:
         """Queues changed rows. The arrays may be reused as soon as it returns."""
@@ -28,6 +34,43 @@ class Relay:
         """Queues dense parameters. The arrays may be reused as soon as it returns."""
         step = _convert.integer("step", step)
         self._connection.push(False, step, _convert.entries(tensors, Tensor))
+
+    def reserve(self, step: SupportsIndex, rooms: Iterable[Room]) -> list[Rows]:
+        """A sparse push without its copy: fill the arrays of the result in place, then `commit`."""
+        step = _convert.integer("step", step)
+        plain = tuple([_convert.plain_room(step, room) for room in _convert.entries(rooms, Room)])
+        memory, offsets = self._connection.reserve(step, plain)
+        self._withdraw_arrays()
+        tables = []
+        for (id_, rows, width, name, key_bytes), (keys_at, values_at) in zip(plain, offsets):
+            keys = np.ndarray(rows, _KEYS[key_bytes], memory, keys_at)
+            values = np.ndarray((rows, width), _VALUES, memory, values_at)
+            self._reserved.append((Rows(id_, keys, values, name), keys, values))
+            tables.append(self._reserved[-1][0])
+        return tables
+
+    def commit(self) -> None:
+        """Queues what was reserved. Its arrays must not be used again, also if this raises."""
+        for table, keys, values in self._reserved:
+            if table.keys is not keys or table.values is not values:
+                raise Refused(
+                    f"an array of reserved table {table.id} was replaced, so its room is not "
+                    "filled; cancel, and write in place, as in rows.values[:] = ..."
+                )
+        self._withdraw_arrays()
+        self._connection.commit()
+
+    def cancel(self) -> None:
+        """Gives up the reservation, if there is one."""
+        self._withdraw_arrays()
+        self._connection.cancel()
+
+    def _withdraw_arrays(self) -> None:
+        # A late write would change a queued update.
+        for _, keys, values in self._reserved:
+            keys.setflags(False)
+            values.setflags(False)
+        self._reserved = []
 
     def flush(
         self,
@@ -44,6 +87,7 @@ class Relay:
 
     def close(self) -> None:
         """Waits until all is durable. The relay is closed also when this raises."""
+        self._withdraw_arrays()
         self._connection.close()
 
     @property
