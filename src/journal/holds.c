@@ -46,12 +46,12 @@ void hold_move(struct holds *holds, struct hold *hold, uint64_t position, uint64
         bell_ring(holds->journal_bell);
 }
 
-bool hold_is_left_behind(struct holds *holds, const struct hold *hold)
+uint64_t hold_lost_through(struct holds *holds, const struct hold *hold)
 {
     pthread_mutex_lock(&holds->lock);
-    bool behind = hold->position < hold->pushed_to;
+    uint64_t sequence = hold->lost_through;
     pthread_mutex_unlock(&holds->lock);
-    return behind;
+    return sequence;
 }
 
 void holds_set_keep_all(struct holds *holds, bool keep_all)
@@ -108,6 +108,15 @@ static void leave_behind(struct holds *holds, uint64_t position)
             bell_ring(hold->bell);
         }
     }
+}
+
+void holds_note_loss(struct holds *holds, uint64_t sequence)
+{
+    pthread_mutex_lock(&holds->lock);
+    for (struct hold *hold = holds->first; hold; hold = hold->next)
+        if (hold->position < hold->pushed_to)
+            hold->lost_through = max_u64(hold->lost_through, sequence);
+    pthread_mutex_unlock(&holds->lock);
 }
 
 bool holds_release_oldest(struct holds *holds, bool by_force, struct segment_name *released,

@@ -13,7 +13,8 @@ struct hold {
     struct bell *bell; /* rung when the journal grows */
     uint64_t position; /* of the sink's synced cursor; 0, which keeps all, until that is known */
     uint64_t sequence;
-    uint64_t pushed_to; /* where the journal moved it, to make room */
+    uint64_t pushed_to;    /* where the journal moved it, to make room */
+    uint64_t lost_through; /* the newest sequence that went that way */
 };
 
 struct holds {
@@ -37,8 +38,8 @@ void hold_add(struct holds *holds, struct hold *hold);
 void hold_remove(struct holds *holds, struct hold *hold);
 /* Also backwards: then what the map has afterwards stays. */
 void hold_move(struct holds *holds, struct hold *hold, uint64_t position, uint64_t sequence);
-/* Whether segments were taken from under the sink, and it has not yet moved past them. */
-bool hold_is_left_behind(struct holds *holds, const struct hold *hold);
+/* The newest sequence that was taken from under the sink, or 0. */
+uint64_t hold_lost_through(struct holds *holds, const struct hold *hold);
 
 /* The rest is for the journal's thread. */
 
@@ -48,6 +49,8 @@ void holds_ring_sinks(struct holds *holds);
 /* Whether every required sink is done with `sequence`. If not, the journal's bell rings whenever
  * one moves, until this is asked again. */
 bool holds_have_passed(struct holds *holds, uint64_t sequence);
+/* After a release by force: the updates up to `sequence` are gone. */
+void holds_note_loss(struct holds *holds, uint64_t sequence);
 /* Takes the oldest segment off the map if no hold keeps it. With `by_force`, only the holds of
  * required sinks count, and the others are left behind. */
 bool holds_release_oldest(struct holds *holds, bool by_force, struct segment_name *released,

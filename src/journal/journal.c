@@ -7,6 +7,7 @@
 #include "base/clock.h"
 #include "base/log.h"
 #include "journal/cursor.h"
+#include "journal/reader.h"
 
 #define MAX_SEGMENT_BYTES (64 * MIB)
 /* A group ends here, so that its first update does not wait long for its last. */
@@ -135,6 +136,17 @@ static bool open_journal(struct journal *journal, struct error *error)
     return true;
 }
 
+/* The sink finds this out too, but only once it no longer hangs. */
+static void measure_loss(struct journal *journal)
+{
+    struct journal_reader reader;
+    struct error ignored;
+    reader_init(&reader, &journal->map);
+    if (reader_read(&reader, 0, &ignored))
+        holds_note_loss(&journal->holds, reader.reading.sequence_before);
+    reader_free(&reader);
+}
+
 static bool release_oldest(struct journal *journal, bool by_force)
 {
     struct segment_name name;
@@ -142,6 +154,8 @@ static bool release_oldest(struct journal *journal, bool by_force)
     struct error error;
     if (!holds_release_oldest(&journal->holds, by_force, &name, &reusable))
         return false;
+    if (by_force)
+        measure_loss(journal);
     struct journal_limits limits = get_limits(journal);
     uint64_t room = limits.quota - min_u64(used_bytes(journal), limits.quota);
     uint64_t reusable_bytes = min_u64(2 * MAX_SEGMENT_BYTES, room / 2);

@@ -180,22 +180,6 @@ static void on_moved(void *context, const struct shipment *confirmed, uint32_t c
     notify(delivery->notifier);
 }
 
-static bool load(struct delivery *delivery, struct error *error)
-{
-    bool paused;
-    if (delivery->place.file.fd >= 0)
-        return true;
-    if (!pause_mark_load(delivery->place.map->directory, delivery->config->name, &paused, error) ||
-        !place_load(&delivery->place, error))
-        return false;
-    lock(delivery);
-    if (!delivery->pause_known)
-        delivery->paused = paused;
-    unlock(delivery);
-    on_moved(delivery, NULL, 0);
-    return true;
-}
-
 /* While it cannot deliver, a sink still learns how old its backlog is, records what the quota took
  * from it, and moves past what holds no update, so that it keeps no segment for nothing. */
 static void survey(struct delivery *delivery)
@@ -218,6 +202,23 @@ static void survey(struct delivery *delivery)
     if (read && reading->type == READING_UPDATE)
         on_awaits(delivery, reading->content.piece.pushed_at);
     delivery->surveyed = read && reading->type != READING_END;
+}
+
+static bool load(struct delivery *delivery, struct error *error)
+{
+    bool paused;
+    if (delivery->place.file.fd >= 0)
+        return true;
+    if (!pause_mark_load(delivery->place.map->directory, delivery->config->name, &paused, error) ||
+        !place_load(&delivery->place, error))
+        return false;
+    lock(delivery);
+    if (!delivery->pause_known)
+        delivery->paused = paused;
+    unlock(delivery);
+    on_moved(delivery, NULL, 0);
+    survey(delivery); /* now, since opening the destination may hang */
+    return true;
 }
 
 static bool skip(struct delivery *delivery, enum skip_extent extent, struct error *outcome)
@@ -403,9 +404,11 @@ void delivery_get_status(struct delivery *delivery, struct delivery_status *stat
         status->state = status->error.kind == ERROR_SYSTEM ? SINK_RETRYING : SINK_BLOCKED;
     if (paused)
         status->state = SINK_PAUSED;
-    status->left_behind =
-        hold_is_left_behind(delivery->place.holds, &delivery->place.hold) ||
-        (status->cursor.gap_open && status->cursor.last_gap.reason == GAP_LEFT_BEHIND);
+    struct cursor *cursor = &status->cursor;
+    if (status->has_cursor)
+        cursor_add_gap(cursor, hold_lost_through(delivery->place.holds, &delivery->place.hold),
+                       GAP_LEFT_BEHIND);
+    status->left_behind = cursor->gap_open && cursor->last_gap.reason == GAP_LEFT_BEHIND;
 }
 
 const char *sink_state_name(enum sink_state state)

@@ -107,7 +107,7 @@ bool place_rewind(struct place *place, struct position written, struct error *er
     return place_commit(place, &cursor, true, error);
 }
 
-static void add_gap(struct cursor *cursor, uint64_t through, enum gap_reason reason)
+void cursor_add_gap(struct cursor *cursor, uint64_t through, enum gap_reason reason)
 {
     if (through <= cursor->sequence)
         return;
@@ -134,7 +134,7 @@ bool place_read(struct place *place, struct cursor *cursor, struct error *error)
     if (!reader_read(&place->reader, cursor->position, error))
         return false;
     if (reading->type != READING_END)
-        add_gap(cursor, reading->sequence_before, why_missing(place, cursor));
+        cursor_add_gap(cursor, reading->sequence_before, why_missing(place, cursor));
     return true;
 }
 
@@ -164,6 +164,6 @@ void cursor_pass(struct cursor *cursor, const struct reading *reading)
 void cursor_drop(struct cursor *cursor, const struct reading *reading, enum gap_reason reason)
 {
     if (reading_is_due(reading, cursor))
-        add_gap(cursor, reading->sequence, reason);
+        cursor_add_gap(cursor, reading->sequence, reason);
     cursor_pass(cursor, reading);
 }

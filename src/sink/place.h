@@ -39,6 +39,8 @@ bool place_rewind(struct place *place, struct position written, struct error *er
 /* Reads the record at `cursor` into place->reader.reading. Updates that are missing before it
  * become the cursor's gap. */
 bool place_read(struct place *place, struct cursor *cursor, struct error *error);
+/* The updates after the cursor's, up to `through`, become a gap. */
+void cursor_add_gap(struct cursor *cursor, uint64_t through, enum gap_reason reason);
 /* Moves `cursor` past the reading. */
 void cursor_pass(struct cursor *cursor, const struct reading *reading);
 /* The same, and the updates in it that are still due become a gap. */
