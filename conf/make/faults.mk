@@ -2,7 +2,7 @@
 # sent through tests/faults/inject.c. None of that is in the daemon that ships.
 
 FAULT_DAEMON := $(BUILD)/faults/steprelayd
-WRAPPED_CALLS := open pread pwrite ftruncate fdatasync fsync close fstat stat lstat unlink rename \
+WRAPPED_CALLS := openat pread pwrite ftruncate fdatasync fsync close fstat stat lstat unlink rename \
 	mkdir opendir
 # These come before core.a, so the linker never takes its copies of them.
 CRASH_POINT_OBJECTS := $(patsubst %.c,$(BUILD)/obj/faults/%.o, \

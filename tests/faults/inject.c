@@ -26,7 +26,7 @@
 
 /* NOLINTBEGIN(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp): the linker's names */
 #define WRAPPED(name) __typeof__(name) __real_##name, __wrap_##name
-WRAPPED(open);
+WRAPPED(openat);
 WRAPPED(pread);
 WRAPPED(pwrite);
 WRAPPED(ftruncate);
@@ -74,7 +74,9 @@ __attribute__((constructor)) static void read_plan(void)
     plan.count = number_from("STEPRELAY_FAULT_COUNT", 1);
     plan.code = (int)number_from("STEPRELAY_FAULT_ERRNO", EIO);
     plan.is_short = number_from("STEPRELAY_FAULT_SHORT", 0);
-    plan.trace = trace ? __real_open(trace, O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0666) : -1;
+    plan.trace =
+        trace ? __real_openat(AT_FDCWD, trace, O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0666)
+              : -1;
 }
 
 /* One write for a line, so that those of several threads do not mix. */
@@ -97,10 +99,15 @@ void crash_point(const char *name)
         (void)raise(SIGKILL);
 }
 
+static bool is_chosen(const char *call)
+{
+    return strcmp(plan.call, call) == 0 || strcmp(plan.call, "any") == 0 ||
+           (strcmp(plan.call, "anysync") == 0 && text_ends_with(call, "sync"));
+}
+
 static bool counts(const char *call, const char *path)
 {
-    return plan.call && plan.prefix && text_after(path, plan.prefix) &&
-           (strcmp(plan.call, call) == 0 || strcmp(plan.call, "any") == 0) &&
+    return plan.call && plan.prefix && text_after(path, plan.prefix) && is_chosen(call) &&
            (!plan.switch_file || access(plan.switch_file, F_OK) == 0);
 }
 
@@ -115,14 +122,20 @@ static bool strikes(const char *call, const char *path)
     return struck;
 }
 
-/* Sockets, pipes and memory files are left alone. */
-static bool strikes_descriptor(const char *call, int fd)
+/* Sockets, pipes and memory files have none. */
+static bool find_path(int fd, char path[PATH_MAX])
 {
     char link[32];
-    char path[PATH_MAX] = "";
     text_format(link, sizeof link, "/proc/self/fd/%d", fd);
-    return (plan.call || plan.trace >= 0) && readlink(link, path, sizeof path - 1) > 0 &&
-           path[0] == '/' && !text_after(path, "/memfd:") && strikes(call, path);
+    ssize_t size = plan.call || plan.trace >= 0 ? readlink(link, path, PATH_MAX - 1) : 0;
+    path[size > 0 ? size : 0] = '\0';
+    return path[0] == '/' && !text_after(path, "/memfd:");
+}
+
+static bool strikes_descriptor(const char *call, int fd)
+{
+    char path[PATH_MAX];
+    return find_path(fd, path) && strikes(call, path);
 }
 
 static int fail(void)
@@ -131,14 +144,19 @@ static int fail(void)
     return plan.code ? -1 : 0;
 }
 
-int __wrap_open(const char *path, int flags, ...)
+int __wrap_openat(int base, const char *name, int flags, ...)
 {
     va_list arguments;
     va_start(arguments, flags);
     mode_t mode =
         flags & O_CREAT || (flags & O_TMPFILE) == O_TMPFILE ? va_arg(arguments, mode_t) : 0;
     va_end(arguments);
-    return strikes("open", path) ? fail() : __real_open(path, flags, mode);
+    char directory[PATH_MAX];
+    char path[PATH_MAX];
+    bool is_joined = base != AT_FDCWD && find_path(base, directory) &&
+                     text_format(path, sizeof path, "%s/%s", directory, name);
+    return strikes("open", is_joined ? path : name) ? fail()
+                                                    : __real_openat(base, name, flags, mode);
 }
 
 ssize_t __wrap_pread(int fd, void *data, size_t size, off_t offset)

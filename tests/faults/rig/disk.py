@@ -5,6 +5,8 @@ import os
 import struct
 import subprocess
 
+from support.daemon import eventually
+
 SHUTDOWN = 0x8004587D
 WITHOUT_LOG_FLUSH = 2
 
@@ -42,8 +44,10 @@ class Disk:
             os.close(top)
 
     def restore_power(self):
-        """What was not synced is gone. No process may have a file open."""
-        self.unmount()
+        """What was not synced is gone. It waits until no process has a file open."""
+        command = ["umount", self.path]
+        eventually(lambda: subprocess.run(command, check=False).returncode == 0, "the unmount")
+        self._mounted = False
         self.mount()
 
     def close(self):

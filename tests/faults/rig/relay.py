@@ -44,6 +44,9 @@ class Relay(Daemon):
     def trainer(self, argument=0, **options):
         return Trainer(self.ledger, self.socket, argument, **options)
 
+    def steer(self, action, sink="archive", *options):
+        return self.cli("sink", action, "ctr", sink, *options).stdout
+
     def await_killed(self):
         assert self.process.wait(PATIENCE) == -signal.SIGKILL, self.log_path.read_text()[-6000:]
 

@@ -40,6 +40,19 @@ def load(ledger, socket, seed):
             train(writer, dice)
 
 
+def short_runs(ledger, socket, seed):
+    """Soon takes the daemon through rotation, clean-up, a new run and setting frames aside."""
+    dice = random.Random(seed)
+    while True:
+        with Writer(ledger, socket, start_step=max(ledger.last_step - 3, 0)) as writer:
+            for _ in range(6):
+                writer.push(dice.choice([100, 300_000]), dice.choice(["sparse", "dense"]))
+                writer.note_durable()
+            writer.flush(dice.choice(["durable", "delivered"]))
+        if input_has_ended():
+            return
+
+
 class Trainer:
     """Runs `job(ledger, socket, argument)`, a function at the top of any module, as a process."""
 

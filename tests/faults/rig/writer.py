@@ -1,5 +1,6 @@
 """A trainer's connection that tells the ledger all it does and hears."""
 
+import contextlib
 import hashlib
 
 import numpy as np
@@ -77,12 +78,17 @@ class Writer:
         self.relay.close()
         self.ledger.record("acknowledged", "durable", self.step)
 
+    def abandon(self):
+        """Leaves as a killed trainer does: what the daemon lacks is not sent again."""
+        self.relay.timeout = 0
+        with contextlib.suppress(steprelay.Error):
+            self.relay.close()
+
     def __enter__(self):
         return self
 
-    def __exit__(self, kind, *failure):
-        if kind:
-            self.relay.timeout = 0
-            self.relay.__exit__(kind, *failure)
+    def __exit__(self, failure, *_):
+        if failure:
+            self.abandon()
         else:
             self.close()

@@ -1,0 +1,96 @@
+"""Real power cuts: the file system is stopped, and what was not synced is gone."""
+
+import random
+
+import pytest
+
+from faults.rig.checker import Broken
+from faults.rig.inject import fail
+from faults.rig.moments import await_random_moment
+from faults.rig.power import Host
+from faults.rig.scale import LONG, seeds
+
+CUTS = {"both": 10, "journal": 5, "sink": 5} if LONG else {"both": 4, "journal": 3, "sink": 3}
+
+
+@pytest.fixture
+def host(make_disk, make_relay):
+    return Host(make_disk, make_relay)
+
+
+def cut_at_random(host, where, cuts, seed, environment=None):
+    dice = random.Random(f"{where} {seed}")
+    for _ in range(cuts):
+        with host.relay.trainer(dice.getrandbits(32)) as trainer:
+            host.relay.spawn(environment)
+            await_random_moment(host.relay, trainer, dice)
+            host.cut_power(where, trainer)
+    return host.recover()
+
+
+def without_sync(folder, call="sync"):
+    return fail(call, folder, "skip", count=0)
+
+
+@pytest.mark.parametrize("where", CUTS)
+@pytest.mark.parametrize("seed", seeds(short=1, long=10))
+def test_random_power_cuts(host, tally, where, seed):
+    report = cut_at_random(host, where, CUTS[where], seed)
+    tally[f"cuts of {where}"] += CUTS[where]
+    tally["durable updates"] += host.relay.ledger.count("durable")
+    tally["queued and lost"] += len(host.relay.ledger.updates) - len(report.arrivals)
+    tally["flags raised again"] += host.flags_lost
+
+
+def test_random_power_cuts_go_red_without_the_journals_sync(host):
+    with pytest.raises(Broken):
+        cut_at_random(host, "both", 50, 0, without_sync(host.relay.journal))
+
+
+def cut_after_acknowledgement(host, level, environment=None):
+    relay = host.relay.start(environment)
+    if level == "durable":
+        relay.steer("pause")
+    with relay.writer() as writer:
+        writer.push_many(20, level=level)
+    host.cut_power("both")
+    relay.start().steer("resume")
+    relay.drain()
+    return relay.check()
+
+
+@pytest.mark.parametrize("level", ["durable", "delivered"])
+def test_acknowledged_updates_survive(host, level):
+    assert len(cut_after_acknowledgement(host, level).arrivals) == 20
+
+
+def test_durable_updates_are_lost_without_the_journals_sync(host):
+    with pytest.raises(Broken) as broken:
+        cut_after_acknowledgement(host, "durable", without_sync(host.relay.journal))
+    assert broken.value.kinds == {"missing"}
+
+
+def test_delivered_updates_are_lost_without_the_sinks_sync(host):
+    with pytest.raises(Broken) as broken:
+        # On ext4, a directory's sync also saves the files that were on their way to the disk.
+        cut_after_acknowledgement(host, "delivered", without_sync(host.relay.archive, "anysync"))
+    assert broken.value.kinds & {"missing", "partial", "bad flag"}
+
+
+@pytest.mark.parametrize("seed", seeds(short=1, long=5))
+def test_only_the_sinks_storage_loses_power(host, tally, seed):
+    """The daemon and the trainer live on, as when the directory is on a file server."""
+    dice = random.Random(seed)
+    relay = host.relay.start()
+    with relay.trainer(seed) as trainer:
+        for _ in range(2):
+            await_random_moment(relay, trainer, dice)
+            host.disks["sink"].cut_power()
+            relay.await_sink("retrying")
+            relay.steer("pause")  # for the checker, which needs a directory at rest
+            host.restore_power("sink")
+            relay.steer("resume")
+            tally["power cuts"] += 1
+        trainer.finish()
+    relay.drain()
+    assert len(relay.check().arrivals) == len(relay.ledger.updates)
