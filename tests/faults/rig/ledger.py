@@ -100,10 +100,13 @@ class Ledger:
         self._updates.pop()
 
     def _on_acknowledged(self, level, through_step):
-        for update in reversed(self._updates):
-            if update.writer != self._writer or update.reached(level):
+        """A sink is in order, so a delivery also vouches for what earlier writers made durable."""
+        has_pushed = self._updates and self._updates[-1].writer == self._writer
+        for update in reversed(self._updates if has_pushed else []):
+            if update.reached(level):
                 break
-            if update.step <= through_step:
+            is_own = update.writer == self._writer
+            if update.step <= through_step if is_own else update.reached("durable"):
                 update.level = level
 
     def _on_both_died(self):
