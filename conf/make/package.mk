@@ -1,7 +1,7 @@
 # The Debian package, and its tests under a real systemd.
 
 DEBIAN_deb += build-essential debhelper
-DEBIAN_test-systemd += $(DEBIAN_deb) $(DEBIAN_python) debootstrap lintian systemd-container
+DEBIAN_test-systemd += $(DEBIAN_deb) $(DEBIAN_test-system) debootstrap lintian systemd-container
 
 PACKAGE_TREE := $(BUILD)/deb/steprelay
 PACKAGE_SOURCES := Makefile conf docs include src systemd $(wildcard README.md)
