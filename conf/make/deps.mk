@@ -12,7 +12,6 @@ DEBIAN_test-system += $(DEBIAN_python) git maven default-jre-headless openssl ma
 DEBIAN_test += $(DEBIAN_test-unit) $(DEBIAN_test-system)
 DEBIAN_test-sanitize += $(DEBIAN_test)
 DEBIAN_test-faults += $(DEBIAN_test-system) bindfs e2fsprogs mount
-DEBIAN_bench += $(DEBIAN_test-system)
 
 .PHONY: deps
 deps: ## Install the Debian packages that the other goals need, as in `make deps test`

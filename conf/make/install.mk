@@ -16,7 +16,7 @@ PREFIX_FILES := \
 	$(foreach header,$(wildcard include/steprelay/*.h),644:$(header):$(header)) \
 	$(foreach page,$(MAN_PAGES),644:docs/man/$(page):$(call man_path,$(page))) \
 	644:conf/steprelay.bash:share/bash-completion/completions/steprelay \
-	644:conf/steprelay.yaml:share/steprelay/steprelay.yaml \
+	$(foreach file,$(wildcard conf/*.yaml conf/*.json),644:$(file):share/steprelay/$(notdir $(file))) \
 	644:systemd/steprelay.service:lib/systemd/system/steprelay.service \
 	644:systemd/steprelay.socket:lib/systemd/system/steprelay.socket \
 	644:systemd/steprelay.sysusers:lib/sysusers.d/steprelay.conf

@@ -1,4 +1,4 @@
-# The tests, the demo and the benchmark.
+# The tests and the demo.
 
 UNITS := $(patsubst tests/unit/test_%.c,%,$(wildcard tests/unit/test_*.c))
 TEST_PROGRAMS := $(patsubst tests/support/programs/%.c,$(BUILD)/tests/%, \
@@ -15,7 +15,7 @@ RUN_PYTHON_NEEDS := all python $(filter $(BUILD)/sanitized-python,$(INTERPRETER)
 PYTEST = $(RUN_PYTHON) -m pytest $(if $(SANITIZE),-m 'not unsanitized') $(PYTEST_FLAGS)
 PYTEST_NEEDS := $(RUN_PYTHON_NEEDS) $(TEST_PROGRAMS) $(VENV)/test.ok
 
-.PHONY: demo test test-unit test-system test-sanitize test-faults bench $(UNITS:%=unit-%)
+.PHONY: demo test test-unit test-system test-sanitize test-faults $(UNITS:%=unit-%)
 
 # Its matrices are too small for BLAS threads, which would only spin on the daemon's cores.
 demo: $(RUN_PYTHON_NEEDS) $(VENV)/demo.ok ## Train a small model through the relay; BROKERS=host:port adds Kafka
@@ -38,9 +38,6 @@ test-sanitize: | $(AFTER_DEPS) ## Run `make test` under ASan and UBSan
 
 test-faults: $(PYTEST_NEEDS) ## Run the tests of crashes, power cuts and bad disks (needs root)
 	@$(PYTEST) $(or $(TESTS),tests/faults)
-
-bench: $(PYTEST_NEEDS) ## Run the benchmark, with the options in BENCH_FLAGS
-	@$(RUN_PYTHON) tests/bench/run.py $(BENCH_FLAGS)
 
 $(UNITS:%=$(BUILD)/unit/test_%): $(BUILD)/unit/test_%: $(BUILD)/obj/tests/unit/test_%.o \
 		$(call objects,$(filter-out tests/unit/test_%,$(wildcard tests/unit/*.c))) $(BUILD)/core.a

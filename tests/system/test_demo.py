@@ -3,7 +3,15 @@ import re
 import subprocess
 import sys
 
+import pytest
+
 from support.daemon import BUILD, PATIENCE, ROOT
+
+
+@pytest.fixture(autouse=True)
+def one_blas_thread(monkeypatch):
+    """As `make demo` has it."""
+    monkeypatch.setenv("OPENBLAS_NUM_THREADS", "1")
 
 
 def run_demo(*options):
