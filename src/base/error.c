@@ -55,6 +55,11 @@ void error_add_remedy(struct error *error, const char *format, ...)
     append(error, "; ", remedy);
 }
 
+bool error_is_disk_full(const struct error *error)
+{
+    return error->os_code == ENOSPC || error->os_code == EDQUOT;
+}
+
 const char *error_kind_name(enum error_kind kind)
 {
     static const char *const names[ERROR_KIND_COUNT] = {

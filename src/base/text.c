@@ -71,6 +71,12 @@ bool text_ends_with(const char *text, const char *suffix)
     return length >= tail && strcmp(text + length - tail, suffix) == 0;
 }
 
+bool text_without_suffix(char *out, size_t size, const char *text, const char *suffix)
+{
+    return text_ends_with(text, suffix) &&
+           text_format(out, size, "%.*s", (int)(strlen(text) - strlen(suffix)), text);
+}
+
 bool name_check(const char *what, const char *name, struct error *error)
 {
     static const char allowed[] =

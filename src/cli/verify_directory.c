@@ -132,7 +132,19 @@ static int by_position(const void *left, const void *right)
     return position_before(b, a) - position_before(a, b);
 }
 
-/* What is older than the oldest frame may have been cleared away, and is not missed. */
+/* A run's first update may follow one that it set aside, in a folder that was cleared away since.
+ */
+static bool follows_cleared_frames(const struct check *check, const struct chain_link *link)
+{
+    char folder[FRAME_NAME_BYTES];
+    struct error unknown;
+    bool exists;
+    run_file_name(link->position.run, "", folder);
+    return link->previous.run != link->position.run &&
+           file_exists(check->layout.set_aside, folder, &exists, &unknown) && !exists;
+}
+
+/* What is older than the oldest frame may have been cleared away too, and is not missed. */
 static void check_chain(struct check *check)
 {
     struct chain_link *links = (struct chain_link *)check->links.data;
@@ -143,15 +155,14 @@ static void check_chain(struct check *check)
     qsort(links, count, sizeof *links, by_position);
     for (size_t i = 0; i < count; i++) {
         const struct chain_link *link = &links[i];
-        if (link->is_set_aside)
-            continue;
-        if (has_begun && position_before(links[i - 1].position, link->previous))
-            report_fault(check->findings,
-                         "the update before %s/%s (run %" PRIu64 ", sequence %" PRIu64
-                         ") is missing",
-                         check->layout.top, frame_files_of(&link->name).frame, link->previous.run,
-                         link->previous.sequence);
-        has_begun = true;
+        if (has_begun && position_before(links[i - 1].position, link->previous) &&
+            !follows_cleared_frames(check, link))
+            report_fault(
+                check->findings,
+                "the update before %s%s in %s (run %" PRIu64 ", sequence %" PRIu64 ") is missing",
+                link->is_set_aside ? "the set-aside " : "", frame_files_of(&link->name).frame,
+                check->layout.top, link->previous.run, link->previous.sequence);
+        has_begun |= !link->is_set_aside;
     }
 }
 

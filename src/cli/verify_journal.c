@@ -32,6 +32,21 @@ static bool find_end(struct journal_map *map, struct error *error)
     return found;
 }
 
+static bool check_segment_headers(struct check *check, struct segment *segment, struct error *error)
+{
+    for (size_t i = 0; i < check->map.count; i++) {
+        struct segment_name name = {check->map.bases[i], check->map.id};
+        if (!segment_open(segment, check->map.directory, name, O_RDONLY, error))
+            return false;
+        if (!segment->header_is_intact)
+            report_fault(check->findings,
+                         "the journal is damaged at bytes 0 to %d of %s (the segment's header), "
+                         "which held no update",
+                         SEGMENT_HEADER_BYTES, segment->file.path);
+    }
+    return true;
+}
+
 static bool read_all(struct check *check, struct journal_reader *reader, struct error *error)
 {
     struct reading *reading = &reader->reading;
@@ -70,8 +85,9 @@ static bool visit_cursor(const char *file, void *context, struct error *error)
         report_fault(check->findings, "%s/%s belongs to another journal", check->map.directory,
                      file);
     } else if (cursor.position > 0 && cursor.sequence < check->first_sequence) {
-        report_note("sink %s needs sequence %" PRIu64 " to %" PRIu64 ", which %s no longer has",
-                    sink, cursor.sequence + 1, check->first_sequence, check->map.directory);
+        report_fault(check->findings,
+                     "sink %s needs sequence %" PRIu64 " to %" PRIu64 ", which %s no longer has",
+                     sink, cursor.sequence + 1, check->first_sequence, check->map.directory);
     }
     return true;
 }
@@ -82,10 +98,11 @@ bool verify_journal(const char *path, struct findings *findings, struct error *e
     struct journal_reader reader;
     map_init(&check.map, path);
     reader_init(&reader, &check.map);
-    bool finished = map_list_segments(&check.map, error) &&
-                    (check.map.count > 0 || failure(error, ERROR_INVALID, "%s is empty", path)) &&
-                    find_end(&check.map, error) && read_all(&check, &reader, error) &&
-                    directory_list(path, visit_cursor, &check, error);
+    bool finished =
+        map_list_segments(&check.map, error) &&
+        (check.map.count > 0 || failure(error, ERROR_INVALID, "%s is empty", path)) &&
+        find_end(&check.map, error) && check_segment_headers(&check, &reader.segment, error) &&
+        read_all(&check, &reader, error) && directory_list(path, visit_cursor, &check, error);
     reader_free(&reader);
     map_free(&check.map);
     return finished;

@@ -128,6 +128,8 @@ static bool take_reply(struct session *session, uint16_t type, struct scanner bo
             return false;
         connection->sent -= release_durable(session, number, connection->sent);
         return true;
+    case MESSAGE_TERMS:
+        return terms_decode(body, &session->welcome, error);
     case MESSAGE_DELIVERED:
         if (!number_decode(body, &number, error))
             return false;

@@ -7,7 +7,6 @@
 #include <systemd/sd-daemon.h>
 #include <unistd.h>
 
-#include "base/alloc.h"
 #include "base/clock.h"
 #include "base/version.h"
 #include "daemon/http.h"
@@ -114,8 +113,7 @@ bool daemon_start(struct daemon *daemon, struct config *config, struct error *er
     *daemon = (struct daemon){
         .loop = uv_default_loop(),
         .config = config,
-        .config_file = alloc_text(config->file),
-        .journal_dir = alloc_text(config->journal.dir),
+        .first_config = config,
         .started_at = clock_steady(),
     };
     TAILQ_INIT(&daemon->streams);

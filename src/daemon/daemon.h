@@ -14,9 +14,8 @@ TAILQ_HEAD(retiree_list, retiree);
 struct daemon {
     uv_loop_t *loop;
     struct config *config;
-    char *config_file;
-    struct error config_error; /* of the last reload; kind ERROR_NONE if it went well */
-    char *journal_dir;         /* as at the start: a reload does not move it */
+    const struct config *first_config; /* its socket, journal.dir and metrics outlast a reload */
+    struct error config_error;         /* of the last reload; kind ERROR_NONE if it went well */
     uint64_t started_at;
     bool stopping;
     bool sinks_stopped; /* at a stop, once the draining is over */

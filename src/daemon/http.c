@@ -144,3 +144,9 @@ bool http_start(struct daemon *daemon, struct error *error)
               LOG_INT("port", port));
     return true;
 }
+
+void http_stop(void)
+{
+    if (server)
+        MHD_stop_daemon(server);
+}

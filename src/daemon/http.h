@@ -5,3 +5,5 @@
 #include "daemon/daemon.h"
 
 bool http_start(struct daemon *daemon, struct error *error);
+/* Frees the port. Only just before the process ends. */
+void http_stop(void);

@@ -48,7 +48,7 @@ static struct reload {
 static void load(struct job *job)
 {
     (void)job;
-    reload.loaded = config_load_checked(reload.daemon->config_file, &reload.error);
+    reload.loaded = config_load_checked(reload.daemon->first_config->file, &reload.error);
 }
 
 static void warn_if_changed(const char *key, bool changed)
@@ -65,18 +65,20 @@ static bool texts_differ(const char *a, const char *b)
 
 static void adopt(struct daemon *daemon, struct config *config)
 {
-    struct config *old = daemon->config;
+    const struct config *old = daemon->first_config;
+    struct config *replaced = daemon->config;
     log_configure(&config->log);
     warn_if_changed("socket", texts_differ(old->socket.path, config->socket.path) ||
                                   old->socket.has_group != config->socket.has_group ||
                                   old->socket.group != config->socket.group ||
                                   old->socket.mode != config->socket.mode);
-    warn_if_changed("journal.dir", texts_differ(daemon->journal_dir, config->journal.dir));
+    warn_if_changed("journal.dir", texts_differ(old->journal.dir, config->journal.dir));
     warn_if_changed("metrics.listen", texts_differ(old->metrics.listen, config->metrics.listen));
     daemon->config = config;
     daemon->config_error.kind = ERROR_NONE;
     roster_apply_config(daemon);
-    config_free(old);
+    if (replaced != old)
+        config_free(replaced);
     log_event(LEVEL_INFO, "reloaded", LOG_TEXT("file", config->file));
 }
 

@@ -90,7 +90,8 @@ struct stream *roster_admit(struct daemon *daemon, const char *name, struct erro
                   "stream \"%s\" would be one more than the %u that patterns may open; raise "
                   "limits.max_pattern_streams, or stop the daemon and delete the journals of "
                   "finished streams in %s",
-                  name, daemon->config->limits.max_pattern_streams, daemon->journal_dir);
+                  name, daemon->config->limits.max_pattern_streams,
+                  daemon->first_config->journal.dir);
         stream_config_free(config);
         return NULL;
     }
@@ -137,7 +138,7 @@ static bool visit_journal(const char *name, void *context, struct error *error)
     struct error cause;
     if (!name_check("stream", name, &cause))
         return true;
-    if (!path_join(path, daemon->journal_dir, name, error))
+    if (!path_join(path, daemon->first_config->journal.dir, name, error))
         return false;
     /* Whatever else lies here is not ours to turn into a journal. */
     map_init(&found, path);
@@ -147,10 +148,16 @@ static bool visit_journal(const char *name, void *context, struct error *error)
     return true;
 }
 
+static struct file lock;
+
+void roster_unlock(void)
+{
+    file_abandon(&lock);
+}
+
 bool roster_lock(const struct daemon *daemon, struct error *error)
 {
-    static struct file lock;
-    const char *directory = daemon->journal_dir;
+    const char *directory = daemon->first_config->journal.dir;
     bool existed = access(directory, F_OK) == 0;
     if (!directory_make(directory, error) ||
         !file_open(&lock, directory, JOURNALS_LOCK_NAME, O_RDWR | O_CREAT, error)) {
@@ -170,7 +177,7 @@ bool roster_lock(const struct daemon *daemon, struct error *error)
 
 bool roster_open(struct daemon *daemon, struct error *error)
 {
-    if (!directory_list(daemon->journal_dir, visit_journal, daemon, error))
+    if (!directory_list(daemon->first_config->journal.dir, visit_journal, daemon, error))
         return false;
     roster_apply_config(daemon);
     return true;

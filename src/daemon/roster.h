@@ -4,9 +4,11 @@
 
 #include "daemon/stream.h"
 
-/* Both block, so they are for the start. The lock on the journal's directory is never let go. */
+/* Both block, so they are for the start. The lock is on the journals' directory. */
 bool roster_lock(const struct daemon *daemon, struct error *error);
 bool roster_open(struct daemon *daemon, struct error *error);
+/* Only once every journal has finished. */
+void roster_unlock(void);
 /* Brings the streams in line with daemon->config. */
 void roster_apply_config(struct daemon *daemon);
 

@@ -6,6 +6,7 @@
 
 #include "base/clock.h"
 #include "daemon/connection.h"
+#include "daemon/http.h"
 #include "daemon/roster.h"
 
 /* After the draining: for the threads to end, and for a slow journal's last sync. */
@@ -92,8 +93,9 @@ static _Noreturn void give_up(const struct daemon *daemon)
             LOG_INT("updates", stream->queued),
             LOG_TEXT("note", "none was acknowledged; a trainer that still runs resends them"));
     }
-    log_event(LEVEL_WARNING, "stopped", LOG_INT("backlog_updates", undelivered),
-              LOG_TEXT("note", "a mount or a broker did not answer, and was not waited for"));
+    log_event(
+        LEVEL_WARNING, "stopped", LOG_INT("backlog_updates", undelivered),
+        LOG_TEXT("note", "a disk, mount or broker was full or silent, and was not waited for"));
     _exit(code); /* exit would run library destructors under the threads that hang */
 }
 

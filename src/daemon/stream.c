@@ -40,11 +40,11 @@ static struct journal_limits limits_of(const struct stream *stream)
 struct stream *stream_create(struct daemon *daemon, const char *name)
 {
     struct stream *stream = alloc_zeroed(1, sizeof *stream);
-    size_t size = strlen(daemon->journal_dir) + strlen(name) + 2;
+    size_t size = strlen(daemon->first_config->journal.dir) + strlen(name) + 2;
     stream->daemon = daemon;
     stream->name = alloc_text(name);
     stream->directory = alloc_zeroed(size, 1);
-    text_format(stream->directory, size, "%s/%s", daemon->journal_dir, name);
+    text_format(stream->directory, size, "%s/%s", daemon->first_config->journal.dir, name);
     uv_async_init(daemon->loop, &stream->wake, on_wake);
     stream->wake.data = stream;
     stream->journal =

@@ -57,6 +57,7 @@ static void welcome(struct trainer *trainer)
     terms.durable = memory_client_number(&stream->accepted, trainer->hello.client);
     trainer->accepted_number = trainer->durable_number = trainer->told_number = terms.durable;
     trainer->welcomed = true;
+    trainer->told_terms = terms;
     welcome_encode(&terms, &stream->accepted.rules, &trainer->connection->out);
     log_event(LEVEL_INFO, "writer_connected", LOG_TEXT("stream", stream->name),
               LOG_INT("run", terms.run), LOG_INT("pid", trainer->connection->peer.pid),
@@ -144,6 +145,17 @@ static void tell_durable(struct trainer *trainer)
     trainer->told_number = trainer->durable_number;
 }
 
+static void tell_terms(struct trainer *trainer)
+{
+    struct welcome terms = stream_terms(trainer->stream);
+    const struct welcome *told = &trainer->told_terms;
+    if (trainer->welcomed && trainer->connection->stage == STAGE_OPEN &&
+        (terms.max_update_bytes != told->max_update_bytes || terms.formats != told->formats)) {
+        terms_encode(&terms, &trainer->connection->out);
+        trainer->told_terms = terms;
+    }
+}
+
 static void speak(struct connection *connection)
 {
     struct trainer *trainer = connection->state;
@@ -153,6 +165,7 @@ static void speak(struct connection *connection)
         trainer->stream->status.state == JOURNAL_OPENING ||
         (stream_takes_pushes(trainer->stream, &cause) && upload_is_moving(trainer->upload, &cause));
     tell_cause(trainer, WAIT_JOURNAL, may_push ? "" : cause.text);
+    tell_terms(trainer);
     tell_durable(trainer);
     if (!trainer->flushing)
         return;

@@ -24,6 +24,7 @@ struct trainer {
     uint64_t accepted_number;
     uint64_t durable_number;
     uint64_t told_number;
+    struct welcome told_terms;
     char told_cause[WAIT_SUBJECT_END][ERROR_TEXT_BYTES];
 
     bool flushing;

@@ -37,6 +37,8 @@ static void on_written(struct job *job)
     upload->writing = false;
     upload->error = upload->outcome;
     upload->retry_at = upload->error.kind == ERROR_NONE ? 0 : clock_steady() + RETRY_DELAY;
+    if (upload->error.kind != ERROR_NONE && error_is_disk_full(&upload->error))
+        journal_make_space(upload->stream->journal);
     notify(stream_notifier(upload->stream));
 }
 

@@ -128,9 +128,7 @@ bool cursor_remove(const char *directory, const char *sink, struct error *error)
 
 bool cursor_name_parse(const char *file, char sink[NAME_MAX_BYTES + 1])
 {
-    return text_ends_with(file, CURSOR_SUFFIX) &&
-           text_format(sink, NAME_MAX_BYTES + 1, "%.*s",
-                       (int)(strlen(file) - strlen(CURSOR_SUFFIX)), file);
+    return text_without_suffix(sink, NAME_MAX_BYTES + 1, file, CURSOR_SUFFIX);
 }
 
 struct walk {
@@ -166,11 +164,25 @@ bool pause_mark_load(const char *directory, const char *sink, bool *paused, stru
     return file_exists(directory, file_name(name, sink, PAUSE_SUFFIX), paused, error);
 }
 
-bool pause_mark_store(const char *directory, const char *sink, bool paused, struct error *error)
+static bool set_pause_mark(const char *directory, const char *sink, bool paused,
+                           struct error *error)
 {
     char name[FILE_NAME_BYTES];
     file_name(name, sink, PAUSE_SUFFIX);
     return (paused ? file_store(directory, name, "", 0, error)
                    : file_remove(directory, name, error)) &&
            directory_sync(directory, error);
+}
+
+bool pause_mark_store(const char *directory, const char *sink, bool paused, struct error *error)
+{
+    bool was_paused;
+    struct error again;
+    if (!pause_mark_load(directory, sink, &was_paused, error))
+        return false;
+    if (set_pause_mark(directory, sink, paused, error))
+        return true;
+    /* A command that was refused must not take effect at the next start. */
+    (void)set_pause_mark(directory, sink, was_paused, &again);
+    return false;
 }

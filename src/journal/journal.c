@@ -1,6 +1,6 @@
 #include "journal/journal.h"
 
-#include <errno.h>
+#include <stdatomic.h>
 #include <stdlib.h>
 
 #include "base/alloc.h"
@@ -28,11 +28,13 @@ struct journal {
     struct bell bell;
     struct journal_map map;
     struct holds holds;
+    atomic_bool space_wanted;
 
     /* The thread's own. */
     struct journal_writer writer;
     uint64_t retry_delay; /* 0 unless the last attempt failed */
     bool disk_is_full;
+    uint64_t disk_full_since; /* 0 once it has written again */
 
     pthread_mutex_t lock; /* guards the rest */
     struct journal_limits limits;
@@ -260,11 +262,23 @@ static bool work(struct journal *journal, bool *wrote, struct error *error)
     return true;
 }
 
+static void give_up_space(struct journal *journal)
+{
+    uint64_t now = clock_steady();
+    journal->disk_is_full = true;
+    if (journal->disk_full_since == 0)
+        journal->disk_full_since = now;
+    writer_shrink_spare(&journal->writer);
+    /* A sink that is not required gets a moment to catch up before it loses anything. */
+    if (now - journal->disk_full_since >= SLOWEST_RETRY)
+        (void)release_oldest(journal, true);
+}
+
 static void note_failure(struct journal *journal, struct error *error)
 {
     struct error again;
     journal->retry_delay = min_u64(max_u64(2 * journal->retry_delay, FIRST_RETRY), SLOWEST_RETRY);
-    journal->disk_is_full = error->os_code == ENOSPC || error->os_code == EDQUOT;
+    journal->disk_is_full = error_is_disk_full(error);
     if (journal->disk_is_full)
         error_add_remedy(error, "it goes on once the sinks catch up or space is freed; keep "
                                 "journal.max_bytes below the disk's size");
@@ -273,11 +287,8 @@ static void note_failure(struct journal *journal, struct error *error)
         return;
     /* At once: the failed group's bytes must not outlive this process, or use up the disk. */
     (void)writer_prepare(&journal->writer, UINT64_MAX, &again);
-    if (journal->disk_is_full) {
-        writer_shrink_spare(&journal->writer);
-        if (journal->retry_delay == SLOWEST_RETRY)
-            (void)release_oldest(journal, true);
-    }
+    if (journal->disk_is_full)
+        give_up_space(journal);
 }
 
 static bool is_stopping(struct journal *journal)
@@ -295,7 +306,11 @@ static void *run(void *argument)
     while (!is_stopping(journal)) {
         bool wrote = false;
         set_busy(journal, true);
+        if (atomic_exchange(&journal->space_wanted, false))
+            give_up_space(journal);
         if (work(journal, &wrote, &error)) {
+            if (wrote)
+                journal->disk_full_since = 0;
             journal->retry_delay = 0;
             journal->disk_is_full = false;
             set_busy(journal, false);
@@ -408,6 +423,12 @@ void journal_open_reserve(struct journal *journal)
     for (struct journal_item *item = journal->waiting.first; item; item = item->next)
         item->may_use_reserve = true;
     pthread_mutex_unlock(&journal->lock);
+    bell_ring(&journal->bell);
+}
+
+void journal_make_space(struct journal *journal)
+{
+    journal->space_wanted = true;
     bell_ring(&journal->bell);
 }
 

@@ -67,6 +67,8 @@ void journal_take_memory(struct journal *journal, struct memory *memory);
 void journal_submit(struct journal *journal, struct journal_item *item);
 /* Lets all that has been submitted so far go beyond the quota. */
 void journal_open_reserve(struct journal *journal);
+/* Something else on its disk found no room. The journal must be open. */
+void journal_make_space(struct journal *journal);
 /* The items that have become durable, linked by `next`. */
 struct journal_item *journal_collect(struct journal *journal);
 

@@ -53,13 +53,16 @@ void segment_free(struct segment *segment)
 }
 
 /* A damaged header is let through: it holds nothing that the records need. */
-static bool check_version(const struct file *file, struct error *error)
+static bool check_version(struct segment *segment, struct error *error)
 {
+    const struct file *file = &segment->file;
+    segment->header_is_intact = false;
     uint8_t header[SEGMENT_HEADER_BYTES];
     if (!file_read(file, header, sizeof header, 0, error))
         return error->kind == ERROR_DAMAGED;
     uint64_t version = load_le(header + 12, 4);
-    if (load_le(header + 24, 8) == checksum_of(header, 24, 0) && version > JOURNAL_VERSION)
+    segment->header_is_intact = load_le(header + 24, 8) == checksum_of(header, 24, 0);
+    if (segment->header_is_intact && version > JOURNAL_VERSION)
         return failure(error, ERROR_FORMAT,
                        "%s has journal version %" PRIu64 ", and this release reads up to %d; run "
                        "the release that wrote it",
@@ -75,7 +78,7 @@ bool segment_open(struct segment *segment, const char *directory, struct segment
     file_abandon(&segment->file);
     segment->name = name;
     if (file_open(&segment->file, directory, file_name, flags, error) &&
-        check_version(&segment->file, error))
+        check_version(segment, error))
         return true;
     file_abandon(&segment->file);
     return false;

@@ -25,6 +25,7 @@ void segment_header_encode(struct segment_name name, uint8_t out[SEGMENT_HEADER_
 struct segment {
     struct segment_name name;
     struct file file;
+    bool header_is_intact;
     struct bytes body; /* of the record read last */
     uint8_t *chunk;    /* after segment_check_payload, a payload of up to CHUNK_BYTES */
     struct checksum *checksum;

@@ -320,10 +320,14 @@ bool writer_retire(struct journal_writer *writer, struct segment_name name, uint
                     size <= reusable_bytes;
     file_abandon(&file);
     crash_point("cleanup.before_remove");
-    if (reusable && file_rename(directory, file_name, directory, SPARE_NAME, error))
-        writer->spare_bytes = size;
-    else if (!file_remove(directory, file_name, error))
+    if (reusable && file_rename(directory, file_name, directory, SPARE_NAME, error)) {
+        /* Before it is overwritten, or a power cut would bring the old name back over new bytes. */
+        writer->spare_bytes = directory_sync(directory, error) ? size : 0;
+        if (writer->spare_bytes == 0 && !file_remove(directory, SPARE_NAME, error))
+            return false;
+    } else if (!file_remove(directory, file_name, error)) {
         return false;
+    }
     crash_point("cleanup.after_remove");
     if (writer->spare_bytes == 0)
         lay_ballast(writer);

@@ -150,6 +150,21 @@ bool welcome_decode(struct scanner body, struct welcome *welcome, struct rules *
     return well_formed(&body, "WELCOME", error) && rules_decode(&body, rules, error);
 }
 
+void terms_encode(const struct welcome *welcome, struct bytes *out)
+{
+    size_t start = begin(MESSAGE_TERMS, out);
+    bytes_put_u64(out, welcome->max_update_bytes);
+    bytes_put_u32(out, welcome->formats);
+    end(start, out);
+}
+
+bool terms_decode(struct scanner body, struct welcome *welcome, struct error *error)
+{
+    welcome->max_update_bytes = scan_u64(&body);
+    welcome->formats = scan_u32(&body);
+    return well_formed(&body, "TERMS", error);
+}
+
 bool welcome_admits(const struct welcome *welcome, const struct update *update, struct error *error)
 {
     uint64_t size = update_payload_bytes(update);

@@ -39,7 +39,8 @@ enum message_type {
     MESSAGE_DELIVERED = 103, /* a number: the flush's token */
     MESSAGE_WAITING = 104,
     MESSAGE_REFUSED = 105,
-    MESSAGE_REPORT = 106 /* JSON, filling the body: the answer to STATUS or STEER */
+    MESSAGE_REPORT = 106, /* JSON, filling the body: the answer to STATUS or STEER */
+    MESSAGE_TERMS = 107
 };
 
 struct message_header {
@@ -83,6 +84,9 @@ void welcome_encode(const struct welcome *welcome, const struct rules *rules, st
 /* `rules` as for rules_decode. They cover what is durable. */
 bool welcome_decode(struct scanner body, struct welcome *welcome, struct rules *rules,
                     struct error *error);
+/* A reload has changed a welcome's max_update_bytes or formats. Decoding sets only these. */
+void terms_encode(const struct welcome *welcome, struct bytes *out);
+bool terms_decode(struct scanner body, struct welcome *welcome, struct error *error);
 /* Whether the stream that sent `welcome` takes an update of this size and these types. */
 bool welcome_admits(const struct welcome *welcome, const struct update *update,
                     struct error *error);

@@ -74,7 +74,7 @@ struct sink_backend {
      * are valid only during the call. The backend fills in `part`, `frame_bytes` and
      * `frame_checksum` on a copy of the manifest. What the destination already holds of the
      * update is not written again, yet it is confirmed like any other. After a failure that
-     * blocks, settle still works for the updates put before. */
+     * blocks, settle may still be called, to confirm what it can of the updates put before. */
     bool (*put)(void *sink, const struct update *update, const struct manifest *manifest,
                 struct error *error);
     /* Follows every put. With `wait`, it returns once all are confirmed; without, it need not

@@ -23,6 +23,7 @@ struct batched {
     struct file manifest; /* already had this update */
     struct file flag;
     bool flag_is_whole;
+    bool is_unflagged; /* this batch wrote the frame, and has not begun its flag */
 };
 
 struct directory_sink {
@@ -38,6 +39,8 @@ struct directory_sink {
     struct file top;
     struct batched batch[SINK_MAX_UNCONFIRMED];
     uint32_t batch_count;
+    uint32_t
+        batch_limit; /* falls to 1 on a full disk, which may have room for that, and grows back */
     uint64_t batch_bytes;
 };
 
@@ -49,13 +52,14 @@ static bool explain(const struct directory_sink *sink, struct error *error)
     bool forbidden = code == EROFS || code == EACCES || code == EPERM;
     if (forbidden && getenv("INVOCATION_ID"))
         error_add_remedy(error,
-                         "let the daemon's user write to %s, and if the service's sandbox forbids "
-                         "it, put \"[Service]\" and \"ReadWritePaths=%s\" in " DROP_IN
+                         "create %s for the daemon's user, and if the service's sandbox forbids "
+                         "it, put \"[Service]\" and \"ReadWritePaths=-%s\" (for a network mount, "
+                         "the folder above the mount point) in " DROP_IN
                          ", then run systemctl daemon-reload and restart steprelay",
                          path, path);
     else if (forbidden)
         error_add_remedy(error, "make %s writable for the daemon's user", path);
-    else if (code == ENOSPC || code == EDQUOT)
+    else if (error_is_disk_full(error))
         error_add_remedy(error, "free space on the file system of %s", path);
     return false;
 }
@@ -66,6 +70,7 @@ static void *create(const struct sink_config *config, const struct sink_host *ho
     sink->config = config;
     sink->host = host;
     sink->top = FILE_CLOSED;
+    sink->batch_limit = SINK_MAX_UNCONFIRMED;
     sink->checksum = checksum_create();
     return sink;
 }
@@ -221,6 +226,7 @@ static bool write_update(struct directory_sink *sink, struct batched *item,
     const int anew = O_WRONLY | O_CREAT | O_TRUNC;
     struct frame_files files = frame_files_of(&item->name);
     struct frame frame;
+    item->is_unflagged = true;
     bool written = manifest.name.format->encode(update, &frame, error) &&
                    file_open_in(&item->frame, &sink->top, files.frame, anew, error) &&
                    write_spans(sink, &item->frame, &frame, error);
@@ -243,7 +249,7 @@ static bool write_update(struct directory_sink *sink, struct batched *item,
 }
 
 /* A flag over anything else is removed, by setting its frame aside, before that is rewritten. */
-static bool find_earlier_copy(const struct directory_sink *sink, struct batched *item,
+static bool find_earlier_copy(struct directory_sink *sink, struct batched *item,
                               const struct manifest *manifest, bool *is_there, struct error *error)
 {
     struct frame_files files = frame_files_of(&item->name);
@@ -257,8 +263,10 @@ static bool find_earlier_copy(const struct directory_sink *sink, struct batched 
         return false;
     *is_there =
         *is_there && position_equal(manifest_position(&existing), manifest_position(manifest));
-    if (!*is_there)
+    if (!*is_there) {
+        sink->cleared_kinds = 0; /* so that a retry finishes the move before it writes */
         return set_aside_frame(&sink->layout, manifest->run.number, &item->name, error);
+    }
     item->flag_is_whole = !sink->flags_are_suspect &&
                           file_load(sink->layout.top, files.flag, FRAME_NAME_BYTES, &flag, error) &&
                           flag.size == strlen(files.frame) &&
@@ -276,21 +284,34 @@ static bool begin_batch(struct directory_sink *sink, struct error *error)
     return false;
 }
 
+/* Frames without flags would keep a full disk full, and no consumer would clear them away. */
+static bool give_up_batch(struct directory_sink *sink, struct error *error)
+{
+    struct error ignored;
+    for (uint32_t i = 0; error_is_disk_full(error) && i < sink->batch_count; i++) {
+        struct frame_files files = frame_files_of(&sink->batch[i].name);
+        if (sink->batch[i].is_unflagged) {
+            (void)file_remove(sink->layout.top, files.frame, &ignored);
+            (void)file_remove(sink->layout.manifests, files.manifest, &ignored);
+        }
+        sink->batch_limit = 1;
+    }
+    close_sink(sink);
+    return explain(sink, error);
+}
+
 static bool put(void *instance, const struct update *update, const struct manifest *manifest,
                 struct error *error)
 {
     struct directory_sink *sink = instance;
-    struct batched item = {manifest->name, FILE_CLOSED, FILE_CLOSED, FILE_CLOSED, false};
+    struct batched *item = &sink->batch[sink->batch_count++];
     bool is_there;
-    if ((sink->top.fd >= 0 || begin_batch(sink, error)) && clear_the_way(sink, manifest, error) &&
-        find_earlier_copy(sink, &item, manifest, &is_there, error) &&
-        (is_there || write_update(sink, &item, update, *manifest, error))) {
-        sink->batch[sink->batch_count++] = item;
-        return true;
-    }
-    file_abandon(&item.frame);
-    file_abandon(&item.manifest);
-    return explain(sink, error);
+    *item = (struct batched){manifest->name, FILE_CLOSED, FILE_CLOSED, FILE_CLOSED, false, false};
+    return ((sink->top.fd >= 0 || begin_batch(sink, error)) &&
+            clear_the_way(sink, manifest, error) &&
+            find_earlier_copy(sink, item, manifest, &is_there, error) &&
+            (is_there || write_update(sink, item, update, *manifest, error))) ||
+           give_up_batch(sink, error);
 }
 
 static bool finish_file(const struct directory_sink *sink, struct file *file, struct error *error)
@@ -309,6 +330,7 @@ static bool write_flag(const struct directory_sink *sink, struct batched *item, 
     int mode = item->flag_is_whole ? O_RDONLY : O_WRONLY | O_CREAT | O_TRUNC;
     if (!file_open_in(&item->flag, &sink->top, files.flag, mode, error))
         return false;
+    item->is_unflagged = false;
     crash_point("deliver.in_flag");
     return item->flag_is_whole ||
            file_write(&item->flag, files.frame, strlen(files.frame), 0, error);
@@ -344,10 +366,12 @@ static bool commit_batch(struct directory_sink *sink, struct error *error)
 static bool settle(void *instance, bool wait, struct sink_progress *progress, struct error *error)
 {
     struct directory_sink *sink = instance;
-    if (sink->batch_count == 0 || (!wait && sink->batch_bytes < BATCH_BYTES))
+    if (sink->batch_count == 0 ||
+        (!wait && sink->batch_bytes < BATCH_BYTES && sink->batch_count < sink->batch_limit))
         return true;
     if (!commit_batch(sink, error))
-        return explain(sink, error);
+        return give_up_batch(sink, error);
+    sink->batch_limit += sink->batch_limit < SINK_MAX_UNCONFIRMED;
     progress->confirmed = sink->batch_count;
     progress->bookmark = directory_bookmark(&sink->batch[sink->batch_count - 1].name);
     close_sink(sink);

@@ -100,8 +100,9 @@ static bool settle(struct feed *feed, bool wait, struct error *error)
 /* Waits for what is under way, then makes the cursor cover what was only passed over. */
 static bool catch_up(struct feed *feed, struct error *error)
 {
-    return settle(feed, true, error) && (feed->ahead.position == feed->place->cursor.position ||
-                                         commit(feed, &feed->ahead, 0, error));
+    return settle(feed, true, error) &&
+           (feed->shipped_count > 0 || feed->ahead.position == feed->place->cursor.position ||
+            commit(feed, &feed->ahead, 0, error));
 }
 
 static bool judge_run(const struct feed *feed, uint64_t run, enum verdict *verdict,

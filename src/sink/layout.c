@@ -35,25 +35,26 @@ struct frame_search {
     struct frame_listing *listing;
 };
 
-static bool visit_frame(const char *file, void *context, struct error *error)
+void frame_listing_add(struct frame_listing *listing, struct listed_frame frame)
 {
-    const struct frame_search *search = context;
-    struct frame_listing *listing = search->listing;
-    struct listed_frame found = {.flagged = text_ends_with(file, FLAG_SUFFIX)};
-    char name[FRAME_NAME_BYTES];
-    (void)error;
-    if (!text_copy(name, sizeof name, file))
-        return true;
-    if (found.flagged)
-        name[strlen(name) - strlen(FLAG_SUFFIX)] = '\0';
-    if (!frame_name_parse(name, &found.name) || found.name.step < search->first_step)
-        return true;
     if (listing->count == listing->capacity) {
         listing->capacity = 2 * listing->capacity + 64;
         listing->frames =
-            alloc_checked(reallocarray(listing->frames, listing->capacity, sizeof found));
+            alloc_checked(reallocarray(listing->frames, listing->capacity, sizeof frame));
     }
-    listing->frames[listing->count++] = found;
+    listing->frames[listing->count++] = frame;
+}
+
+static bool visit_frame(const char *file, void *context, struct error *error)
+{
+    const struct frame_search *search = context;
+    char name[FRAME_NAME_BYTES];
+    struct listed_frame found = {.flagged =
+                                     text_without_suffix(name, sizeof name, file, FLAG_SUFFIX)};
+    (void)error;
+    if (frame_name_parse(found.flagged ? name : file, &found.name) &&
+        found.name.step >= search->first_step)
+        frame_listing_add(search->listing, found);
     return true;
 }
 

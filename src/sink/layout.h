@@ -41,6 +41,7 @@ void run_file_name(uint64_t run, const char *suffix, char out[FRAME_NAME_BYTES])
 /* Lists each name from `first_step` on that has a frame or a flag. Free it also after a failure. */
 bool layout_list_frames(const char *directory, int64_t first_step, struct frame_listing *listing,
                         struct error *error);
+void frame_listing_add(struct frame_listing *listing, struct listed_frame frame);
 void frame_listing_free(struct frame_listing *listing);
 
 /* `*found` is false if the file is missing, or is what a crash left of it. */

@@ -128,13 +128,29 @@ static enum gap_reason why_missing(const struct place *place, const struct curso
     return GAP_LEFT_BEHIND;
 }
 
+/* Only a sink that is not required ever loses a segment to the quota. */
+static void report_missing_segments(struct place *place)
+{
+    struct reading *reading = &place->reader.reading;
+    reading->type = READING_DAMAGE;
+    reading->end = reading->start;
+    reading->sequence = reading->sequence_before;
+    error_set(&reading->damage, ERROR_DAMAGED, "the oldest segments are missing from %s",
+              place->map->directory);
+}
+
 bool place_read(struct place *place, struct cursor *cursor, struct error *error)
 {
     const struct reading *reading = &place->reader.reading;
     if (!reader_read(&place->reader, cursor->position, error))
         return false;
-    if (reading->type != READING_END)
-        cursor_add_gap(cursor, reading->sequence_before, why_missing(place, cursor));
+    if (reading->type == READING_END || reading->sequence_before <= cursor->sequence)
+        return true;
+    enum gap_reason reason = why_missing(place, cursor);
+    if (reason == GAP_LEFT_BEHIND && place->config->required)
+        report_missing_segments(place);
+    else
+        cursor_add_gap(cursor, reading->sequence_before, reason);
     return true;
 }
 

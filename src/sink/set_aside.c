@@ -1,12 +1,15 @@
 #include "sink/set_aside.h"
 
+#include <errno.h>
 #include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "base/alloc.h"
 #include "base/crash_point.h"
+#include "base/text.h"
 
+#define MOVING_SUFFIX ".moving"
 #define COPY_BYTES (256 * KIB)
 
 static bool copy_content(const struct file *from, const struct file *to, struct error *error)
@@ -23,12 +26,13 @@ static bool copy_content(const struct file *from, const struct file *to, struct 
     return copied;
 }
 
-static bool copy_file(const char *from, const char *to, const char *name, struct error *error)
+static bool copy_file(const char *from, const char *name, const char *to, const char *new_name,
+                      struct error *error)
 {
     struct file source;
     struct file copy = FILE_CLOSED;
     bool copied = file_open(&source, from, name, O_RDONLY | O_NOFOLLOW | O_NONBLOCK, error) &&
-                  file_open(&copy, to, name, O_WRONLY | O_CREAT | O_TRUNC, error) &&
+                  file_open(&copy, to, new_name, O_WRONLY | O_CREAT | O_TRUNC, error) &&
                   copy_content(&source, &copy, error) && file_sync(&copy, error) &&
                   file_close(&copy, error) && directory_sync(to, error);
     file_abandon(&source);
@@ -37,98 +41,150 @@ static bool copy_file(const char *from, const char *to, const char *name, struct
 }
 
 /* A file that is not there has been moved already, or never existed. */
-static bool move_file(const char *from, const char *to, const char *name, struct error *error)
+static bool move_file(const char *from, const char *name, const char *to, const char *new_name,
+                      struct error *error)
 {
     bool exists;
     if (!file_exists(from, name, &exists, error))
         return false;
     /* Mounts without rename each have an error of their own for it. */
-    return !exists || file_rename(from, name, to, name, error) ||
-           (copy_file(from, to, name, error) && file_remove(from, name, error));
+    return !exists || file_rename(from, name, to, new_name, error) ||
+           (copy_file(from, name, to, new_name, error) && file_remove(from, name, error));
 }
 
-/* Not its parents: if those are missing, the mount has gone. */
-static bool make_aside(const struct layout *layout, const char *aside, struct error *error)
+struct move {
+    const struct layout *layout;
+    char aside[PATH_MAX];
+    struct frame_listing frames;
+};
+
+static const char *moving_flag(const struct frame_files *files, char out[FRAME_NAME_BYTES])
 {
-    return directory_make_in(layout->top, LAYOUT_SET_ASIDE, error) &&
-           directory_make_in(layout->set_aside, basename(aside), error);
+    text_format(out, FRAME_NAME_BYTES, "%s" MOVING_SUFFIX, files->frame);
+    return out;
 }
 
-static bool move_frames(const struct layout *layout, const char *aside,
-                        const struct frame_listing *listing, struct error *error)
+static bool take_flags(const struct move *move, struct error *error)
 {
-    if (!make_aside(layout, aside, error))
+    const struct layout *layout = move->layout;
+    /* Not the parents: if those are missing, the mount has gone. */
+    if (!directory_make_in(layout->top, LAYOUT_SET_ASIDE, error) ||
+        !directory_make_in(layout->set_aside, basename(move->aside), error))
         return false;
-    for (size_t i = listing->count; i-- > 0;) {
-        if (!move_file(layout->top, aside, frame_files_of(&listing->frames[i].name).flag, error))
+    for (size_t i = move->frames.count; i-- > 0;) {
+        struct frame_files files = frame_files_of(&move->frames.frames[i].name);
+        char moving[FRAME_NAME_BYTES];
+        if (!move_file(layout->top, files.flag, move->aside, moving_flag(&files, moving), error))
             return false;
         crash_point("set_aside.after_flag");
     }
-    if (!directory_sync(aside, error) || !directory_sync(layout->top, error))
-        return false;
-    for (size_t i = listing->count; i-- > 0;) {
-        struct frame_files files = frame_files_of(&listing->frames[i].name);
-        /* The frame goes last: while it is listed, a repeat finishes the job. */
-        if (!move_file(layout->manifests, aside, files.manifest, error) ||
-            !move_file(layout->top, aside, files.frame, error))
+    return directory_sync(move->aside, error) && directory_sync(layout->top, error);
+}
+
+static bool take_frames(const struct move *move, struct error *error)
+{
+    const struct layout *layout = move->layout;
+    for (size_t i = move->frames.count; i-- > 0;) {
+        struct frame_files files = frame_files_of(&move->frames.frames[i].name);
+        if (!move_file(layout->manifests, files.manifest, move->aside, files.manifest, error) ||
+            !move_file(layout->top, files.frame, move->aside, files.frame, error))
             return false;
         crash_point("set_aside.after_frame");
     }
-    return directory_sync(aside, error) && directory_sync(layout->manifests, error) &&
+    return directory_sync(move->aside, error) && directory_sync(layout->manifests, error) &&
            directory_sync(layout->top, error);
 }
 
-static bool aside_path(const struct layout *layout, uint64_t run, char out[PATH_MAX],
+static bool restore_flags(const struct move *move, struct error *error)
+{
+    for (size_t i = 0; i < move->frames.count; i++) {
+        struct frame_files files = frame_files_of(&move->frames.frames[i].name);
+        char moving[FRAME_NAME_BYTES];
+        if (!move_file(move->aside, moving_flag(&files, moving), move->aside, files.flag, error))
+            return false;
+    }
+    return true;
+}
+
+static bool carry_out(const struct move *move, struct error *error)
+{
+    return take_flags(move, error) && take_frames(move, error) && restore_flags(move, error) &&
+           directory_sync(move->aside, error);
+}
+
+static bool begin_move(struct move *move, const struct layout *layout, uint64_t run,
                        struct error *error)
 {
     char name[FRAME_NAME_BYTES];
+    *move = (struct move){.layout = layout};
     run_file_name(run, "", name);
-    return path_join(out, layout->set_aside, name, error);
+    return path_join(move->aside, layout->set_aside, name, error);
 }
 
-static bool must_go(const struct layout *layout, const char *aside,
-                    const struct set_aside_request *request, const struct listed_frame *frame,
-                    bool *goes, struct error *error)
+static bool visit_moving_flag(const char *file, void *context, struct error *error)
 {
-    struct frame_files files = frame_files_of(&frame->name);
+    char name[FRAME_NAME_BYTES];
+    struct listed_frame frame = {0};
+    (void)error;
+    if (text_without_suffix(name, sizeof name, file, MOVING_SUFFIX) &&
+        frame_name_parse(name, &frame.name))
+        frame_listing_add(context, frame);
+    return true;
+}
+
+/* The sync also covers a move that failed only at its own last one. */
+static bool finish_earlier_move(struct move *move, struct error *error)
+{
+    bool finished =
+        directory_list(move->aside, visit_moving_flag, &move->frames, error)
+            ? (move->frames.count > 0 ? carry_out(move, error) : directory_sync(move->aside, error))
+            : error->os_code == ENOENT;
+    frame_listing_free(&move->frames);
+    return finished;
+}
+
+static bool must_go(const struct layout *layout, const struct set_aside_request *request,
+                    const struct listed_frame *frame, bool *goes, struct error *error)
+{
     struct manifest manifest;
     bool described;
     *goes = false;
-    if (!(request->kinds & 1U << frame->name.kind))
+    if (!(request->kinds & 1U << frame->name.kind) || !(frame->flagged || request->unflagged_too))
         return true;
-    if (!layout_read_manifest(layout->manifests, files.manifest, &manifest, &described, error))
+    if (!layout_read_manifest(layout->manifests, frame_files_of(&frame->name).manifest, &manifest,
+                              &described, error))
         return false;
-    if (described && manifest.run.number == request->run)
-        return true;
-    *goes = frame->flagged || request->unflagged_too;
-    return *goes || file_exists(aside, files.flag, goes, error);
+    *goes = !described || manifest.run.number != request->run;
+    return true;
 }
 
 bool set_aside_frames(const struct layout *layout, const struct set_aside_request *request,
                       size_t *moved, struct error *error)
 {
-    char aside[PATH_MAX];
-    struct frame_listing listing = {0};
-    bool ok = aside_path(layout, request->run, aside, error) &&
-              layout_list_frames(layout->top, request->first_step, &listing, error);
+    struct move move;
+    struct frame_listing *listing = &move.frames;
+    bool ok = begin_move(&move, layout, request->run, error) && finish_earlier_move(&move, error) &&
+              layout_list_frames(layout->top, request->first_step, listing, error);
     *moved = 0;
-    for (size_t i = 0; ok && i < listing.count; i++) {
+    for (size_t i = 0; ok && i < listing->count; i++) {
         bool goes;
-        ok = must_go(layout, aside, request, &listing.frames[i], &goes, error);
+        ok = must_go(layout, request, &listing->frames[i], &goes, error);
         if (goes)
-            listing.frames[(*moved)++] = listing.frames[i];
+            listing->frames[(*moved)++] = listing->frames[i];
     }
-    listing.count = *moved;
-    ok = ok && (*moved == 0 || move_frames(layout, aside, &listing, error));
-    frame_listing_free(&listing);
+    listing->count = *moved;
+    ok = ok && (*moved == 0 || carry_out(&move, error));
+    frame_listing_free(listing);
     return ok;
 }
 
 bool set_aside_frame(const struct layout *layout, uint64_t run, const struct frame_name *name,
                      struct error *error)
 {
-    char aside[PATH_MAX];
+    struct move move;
     struct listed_frame frame = {.name = *name};
-    return aside_path(layout, run, aside, error) &&
-           move_frames(layout, aside, &(struct frame_listing){.frames = &frame, .count = 1}, error);
+    if (!begin_move(&move, layout, run, error))
+        return false;
+    move.frames = (struct frame_listing){.frames = &frame, .count = 1};
+    return carry_out(&move, error);
 }

@@ -1,6 +1,8 @@
 /* Moves frames that a run has overtaken to .steprelay/set-aside/RUN/, so that a replay of the
- * directory never mixes two runs. All flags go first, from the highest step down. It can be cut
- * short anywhere and repeated, and copies where the mount has no rename. */
+ * directory never mixes two runs. It copies where the mount has no rename.
+ *
+ * All flags go first, from the highest step down, and wait there as NAME.moving until their frames
+ * have followed. So a move can be cut short anywhere, and the next set_aside_frames finishes it. */
 #pragma once
 
 #include "sink/layout.h"
