@@ -93,6 +93,11 @@ static _Noreturn void give_up(const struct daemon *daemon)
             LOG_INT("updates", stream->queued),
             LOG_TEXT("note", "none was acknowledged; a trainer that still runs resends them"));
     }
+    /* A thread that hangs in the kernel keeps our descriptors open past the exit, and they would
+     * keep a successor out. */
+    http_stop();
+    if (stop_journals(daemon))
+        roster_unlock();
     log_event(
         LEVEL_WARNING, "stopped", LOG_INT("backlog_updates", undelivered),
         LOG_TEXT("note", "a disk, mount or broker was full or silent, and was not waited for"));
