@@ -10,7 +10,7 @@ export UBSAN_OPTIONS ?= abort_on_error=1:print_stacktrace=1
 
 # $(RUN_PYTHON) finds this build's programs and package. It needs $(RUN_PYTHON_NEEDS).
 INTERPRETER := $(if $(findstring address,$(SANITIZE)),$(BUILD)/sanitized-python,$(VENV)/bin/python)
-RUN_PYTHON = STEPRELAY_BUILD=$(abspath $(BUILD)) PYTHONPATH=$(abspath $(BUILD))/python $(INTERPRETER)
+RUN_PYTHON = STEPRELAY_BUILD='$(abspath $(BUILD))' PYTHONPATH='$(abspath $(BUILD))/python' $(INTERPRETER)
 RUN_PYTHON_NEEDS := all python $(filter $(BUILD)/sanitized-python,$(INTERPRETER))
 PYTEST = $(RUN_PYTHON) -m pytest $(if $(SANITIZE),-m 'not unsanitized') $(PYTEST_FLAGS)
 PYTEST_NEEDS := $(RUN_PYTHON_NEEDS) $(TEST_PROGRAMS) $(VENV)/test.ok

@@ -24,7 +24,8 @@ def run(*command, **environment):
 
 
 def make(goal, stage):
-    variables = {"BUILD": BUILD, "DESTDIR": stage, "PREFIX": PREFIX, "LIBDIR": LIBDIR}
+    build = os.path.relpath(BUILD, ROOT)  # make cannot take a space in the checkout's path
+    variables = {"BUILD": build, "DESTDIR": stage, "PREFIX": PREFIX, "LIBDIR": LIBDIR}
     run("make", "-C", ROOT, goal, *(f"{name}={value}" for name, value in variables.items()))
 
 
