@@ -1,0 +1,3 @@
+# What the tests of disks and mounts need beyond the other fault tests.
+
+DEBIAN_test-faults += strace

@@ -1,0 +1,120 @@
+"""Real mounts for the tests of full, hung and missing disks. A pytest plugin."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from faults.rig.disk import Disk
+from support.daemon import PATIENCE, eventually
+
+
+def run(*command):
+    subprocess.run([*map(str, command)], check=True, timeout=PATIENCE)
+
+
+class Tmpfs:
+    def __init__(self, path, megabytes):
+        self.path = path
+        path.mkdir(parents=True)
+        run("mount", "-t", "tmpfs", "-o", f"size={megabytes}M", "tmpfs", path)
+
+    def close(self):
+        run("umount", "--lazy", self.path)
+
+
+class Bind:
+    """Shows `backing` at `path`. Tests look at `backing`, which never hangs or goes."""
+
+    def __init__(self, path, backing):
+        self.path = path
+        self.backing = backing
+        self.mounted = False
+        path.mkdir(parents=True)
+        backing.mkdir(parents=True)
+
+    def mount(self):
+        run("mount", "--bind", self.backing, self.path)
+        self.mounted = True
+        return self
+
+    def remount(self, option):
+        run("mount", "-o", f"remount,bind,{option}", self.path)
+
+    def unmount(self):
+        """Also while files are open on it."""
+        run("umount", "--lazy", self.path)
+        self.mounted = False
+
+    def close(self):
+        if self.mounted:
+            self.unmount()
+
+
+class Fuse(Bind):
+    """The same through bindfs, a process that can hang, die or deny calls."""
+
+    process = None
+
+    def mount(self, *options):
+        command = ["bindfs", "-f", "--no-allow-other", *options, self.backing, self.path]
+        self.process = subprocess.Popen(command)
+        eventually(lambda: self.path.is_mount() or self.process.poll() is not None, "bindfs")
+        assert self.process.returncode is None
+        self.mounted = True
+        return self
+
+    @contextlib.contextmanager
+    def hung(self):
+        self.process.send_signal(signal.SIGSTOP)
+        os.waitid(os.P_PID, self.process.pid, os.WSTOPPED)
+        try:
+            yield
+        finally:
+            self.process.send_signal(signal.SIGCONT)
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait(PATIENCE)
+
+    def close(self):
+        if self.process:
+            self.kill()
+        super().close()
+
+
+class Mounts:
+    def __init__(self, home, cleanup):
+        self.home = home
+        self._cleanup = cleanup
+
+    def keep(self, mount):
+        self._cleanup.callback(mount.close)
+        return mount
+
+    def tmpfs(self, megabytes, name="disk"):
+        return self.keep(Tmpfs(self.home / name, megabytes))
+
+    def ext4(self, megabytes, name="disk"):
+        return self.keep(Disk(self.home / name, megabytes)).mount()
+
+    def bind(self, name="mount"):
+        return self.keep(Bind(self.home / name, self.home / f"{name}-backing"))
+
+    def fuse(self, name="mount"):
+        return self.keep(Fuse(self.home / name, self.home / f"{name}-backing"))
+
+
+@pytest.fixture
+def mounts():
+    """Ask for it before `make_daemon`, so that the daemons stop before their disks go."""
+    # The mount points must lie on the root disk, which /tmp need not.
+    root_disk = os.stat("/").st_dev
+    parent = next(path for path in ("/tmp", "/var/tmp", "/") if os.stat(path).st_dev == root_disk)
+    with contextlib.ExitStack() as cleanup:
+        home = tempfile.TemporaryDirectory(prefix="steprelay-mounts-", dir=parent)
+        yield Mounts(Path(cleanup.enter_context(home)), cleanup)
