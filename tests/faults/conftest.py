@@ -3,14 +3,19 @@ import contextlib
 
 import pytest
 
-from faults.rig.disk import Disk
+from faults.rig.disk import Disk, keep_mounts_private
 from faults.rig.relay import Relay
 
 TALLIES = collections.defaultdict(collections.Counter)
 
 
+@pytest.fixture(scope="session")
+def private_mounts():
+    keep_mounts_private()
+
+
 @pytest.fixture
-def make_disk(tmp_path):
+def make_disk(tmp_path, private_mounts):
     """Makes mounted disks, which go when the test ends."""
     with contextlib.ExitStack() as cleanup:
 

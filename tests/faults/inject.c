@@ -123,13 +123,13 @@ static bool strikes(const char *call, const char *path)
 }
 
 /* Sockets, pipes and memory files have none. */
-static bool find_path(int fd, char path[PATH_MAX])
+static bool find_path(int fd, char out[PATH_MAX])
 {
     char link[32];
     text_format(link, sizeof link, "/proc/self/fd/%d", fd);
-    ssize_t size = plan.call || plan.trace >= 0 ? readlink(link, path, PATH_MAX - 1) : 0;
-    path[size > 0 ? size : 0] = '\0';
-    return path[0] == '/' && !text_after(path, "/memfd:");
+    ssize_t size = plan.call || plan.trace >= 0 ? readlink(link, out, PATH_MAX - 1) : 0;
+    out[size > 0 ? size : 0] = '\0';
+    return out[0] == '/' && !text_after(out, "/memfd:");
 }
 
 static bool strikes_descriptor(const char *call, int fd)

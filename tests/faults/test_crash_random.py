@@ -32,9 +32,8 @@ def test_random_kills(make_relay, broker, tally, seed):
     relay.stop()
 
     archive = relay.check()
-    kafka = check_kafka(relay.ledger, broker.records(topic))
+    kafka = check_kafka(relay.ledger, broker.records(topic), kills=KILLS_PER_ROUND)
     assert archive.names == kafka.names == [update.name for update in relay.ledger.updates]
-    assert kafka.late_records <= KILLS_PER_ROUND
     assert not relay.events("journal_damaged")
     tally["updates"] += len(archive.arrivals)
     tally["runs"] += len({update.run for update in relay.ledger.updates})

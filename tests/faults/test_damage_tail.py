@@ -64,7 +64,7 @@ def test_a_torn_tail_is_cut_off(crashed, tear):
     relay.start().steer("resume")
     with relay.writer() as writer:
         writer.push_many(1, 5000, "delivered")
-    # The new record is as long as the torn one, so the whole one behind it must not come back.
+    # The whole record behind the torn one must not come back at a later start either.
     relay.kill()
     relay.start().drain()
     assert relay.check().names == [f"sparse_update_{step}" for step in (1, 2, 3, 4, 7)]

@@ -4,11 +4,12 @@ import random
 
 import pytest
 
-from faults.rig.checker import Broken
+from faults.rig.checker import Broken, check_kafka
 from faults.rig.inject import fail
 from faults.rig.moments import await_random_moment
 from faults.rig.power import Host
 from faults.rig.scale import LONG, seeds
+from support.broker import new_topic
 
 CUTS = {"both": 10, "journal": 5, "sink": 5} if LONG else {"both": 4, "journal": 3, "sink": 3}
 
@@ -22,6 +23,11 @@ def cut_at_random(host, where, cuts, seed, environment=None):
     dice = random.Random(f"{where} {seed}")
     for _ in range(cuts):
         with host.relay.trainer(dice.getrandbits(32)) as trainer:
+            if dice.random() < 0.3:
+                # The next daemon finds files that look whole, but were never synced.
+                host.relay.spawn(environment)
+                await_random_moment(host.relay, trainer, dice)
+                host.relay.kill()
             host.relay.spawn(environment)
             await_random_moment(host.relay, trainer, dice)
             host.cut_power(where, trainer)
@@ -34,9 +40,14 @@ def without_sync(folder, call="sync"):
 
 @pytest.mark.parametrize("where", CUTS)
 @pytest.mark.parametrize("seed", seeds(short=1, long=10))
-def test_random_power_cuts(host, tally, where, seed):
+def test_random_power_cuts(host, broker, tally, where, seed):
+    topic = new_topic()
+    host.relay.sinks["serving"] = broker.sink(topic, max_message_bytes="256KiB")
     report = cut_at_random(host, where, CUTS[where], seed)
-    tally[f"cuts of {where}"] += CUTS[where]
+    kafka = check_kafka(host.relay.ledger, broker.records(topic), kills=CUTS[where])
+    assert kafka.names == report.names
+    tally["power cuts"] += CUTS[where]
+    tally["late Kafka records"] += kafka.late_records
     tally["durable updates"] += host.relay.ledger.count("durable")
     tally["queued and lost"] += len(host.relay.ledger.updates) - len(report.arrivals)
     tally["flags raised again"] += host.flags_lost

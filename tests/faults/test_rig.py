@@ -132,12 +132,13 @@ def test_the_checker_finds_harm_to_a_topic(make_relay):
     altered = b._replace(frame=b.frame[:-1] + bytes([b.frame[-1] ^ 1]))
     half = {**c.manifest, "part": {"first": 0, "end": 1, "total": 2}}
     assert check_kafka(relay.ledger, [a, b, c]).late_records == 0
-    assert check_kafka(relay.ledger, [a, b, c, b]).late_records == 1
+    assert check_kafka(relay.ledger, [a, b, c, b], kills=3).late_records == 1
     for kind, records in [
         ("missing", [a, b]),
         ("broken chain", [a, c]),
         ("altered", [a, altered, c]),
         ("out of order", [a, c, b]),
+        ("repeated", [a, b, c, b]),
         ("repeated", [a, b, c, altered]),
         ("partial", [a, b, c._replace(header=json.dumps(half))]),
     ]:

@@ -115,10 +115,10 @@ def _first_of(*paths):
 
 
 def _read_directory(top, report):
-    """A crash can part a flag that was set aside from its frame and its manifest."""
+    """A crash can leave a flag that is being set aside apart from its frame and its manifest."""
     manifests = top / ".steprelay/manifests"
     for folder in [top, *top.glob(".steprelay/set-aside/*")]:
-        for flag in folder.glob("*.done"):
+        for flag in [*folder.glob("*.done"), *folder.glob("*.moving")]:
             name = flag.stem
             frame = _first_of(folder / name, top / name)
             described = _first_of(folder / f"{name}.json", manifests / f"{name}.json")
@@ -186,19 +186,25 @@ def _join(frames):
     return (sparse_frame if kind == "sparse" else dense_frame)(step, joined)
 
 
-def check_kafka(ledger, records, owed="queued", gaps=False):
-    """A dead daemon's last request can land late. Exact copies of earlier records are therefore
-    left out, and counted as `late_records`."""
+def check_kafka(ledger, records, owed="queued", gaps=False, kills=0):
+    """A killed daemon's last request can land late. Exact copies of earlier records are therefore
+    left out, and counted as `late_records`. That is rare: copies after more than a third of the
+    `kills` mean that the sink does not resume at the topic's end."""
     report = Report()
     seen = set()
     fresh = []
+    is_copy = []
     for record in records:
         manifest = record.manifest
         identity = (manifest["sequence"], manifest["part"]["first"], digest_of(record.frame))
-        report.late_records += identity in seen
+        is_copy.append(identity in seen)
         if identity not in seen:
             fresh.append((record, manifest))
         seen.add(identity)
+    report.late_records = sum(is_copy)
+    bursts = sum(copied for copied, _ in itertools.groupby(is_copy))
+    if bursts > kills // 3:
+        report.find("repeated", f"{bursts} bursts of copies after {kills} kills")
     for _, group in itertools.groupby(fresh, lambda pair: pair[1]["sequence"]):
         parts, manifests = zip(*group)
         ranges = [manifest["part"] for manifest in manifests]

@@ -1,5 +1,6 @@
 """An ext4 file system on a loop image, whose power can be cut. It needs root."""
 
+import ctypes
 import fcntl
 import os
 import struct
@@ -9,6 +10,15 @@ from support.daemon import eventually
 
 SHUTDOWN = 0x8004587D
 WITHOUT_LOG_FLUSH = 2
+CLONE_NEWNS = 0x20000
+
+
+def keep_mounts_private():
+    """Else a container that starts meanwhile takes a copy of a mount, and keeps a stopped file
+    system alive past its unmount. This way the mounts also end with the tests, however they end."""
+    if ctypes.CDLL(None, use_errno=True).unshare(CLONE_NEWNS) != 0:
+        raise OSError(ctypes.get_errno(), "cannot make a mount namespace; these tests need root")
+    subprocess.run(["mount", "--make-rprivate", "/"], check=True)
 
 
 class Disk:
