@@ -86,9 +86,14 @@ static enum MHD_Result answer(void *context, struct MHD_Connection *connection, 
 static void on_timer(uv_timer_t *handle)
 {
     MHD_UNSIGNED_LONG_LONG milliseconds;
+    /* Twice: at its limit the library stops accepting, and it begins again only in the run after
+     * the one in which a connection ended. */
+    MHD_run(server);
     MHD_run(server);
     if (MHD_get_timeout(server, &milliseconds) == MHD_YES)
         uv_timer_start(handle, on_timer, max_u64(milliseconds, 1), 0);
+    else
+        uv_timer_stop(handle);
 }
 
 static void on_ready(uv_poll_t *handle, int status, int events)

@@ -15,7 +15,9 @@ struct page {
 
 static void put(const struct page *page, double value)
 {
-    (void)fprintf(page->out, "steprelay_%s{%s} %.17g\n", page->name, page->labels, value);
+    bool bare = page->labels[0] == '\0';
+    (void)fprintf(page->out, "steprelay_%s%s%s%s %.16g\n", page->name, bare ? "" : "{",
+                  page->labels, bare ? "" : "}", value);
 }
 
 static void put_count(const struct page *page, uint64_t value)
@@ -25,7 +27,7 @@ static void put_count(const struct page *page, uint64_t value)
 
 static void put_labelled(const struct page *page, const char *key, const char *label, double value)
 {
-    (void)fprintf(page->out, "steprelay_%s{%s,%s=\"%s\"} %.17g\n", page->name, page->labels, key,
+    (void)fprintf(page->out, "steprelay_%s{%s,%s=\"%s\"} %.16g\n", page->name, page->labels, key,
                   label, value);
 }
 
@@ -61,6 +63,11 @@ static void begin(struct page *page, const char *name, const char *type, const c
                   type);
 }
 
+static void label_stream(struct page *page, const struct stream *stream)
+{
+    text_format(page->labels, sizeof page->labels, "stream=\"%s\"", stream->name);
+}
+
 /* The two step through what a metric covers, starting from NULL, and set the page's labels. */
 static const struct stream *next_stream(struct page *page, const struct daemon *daemon,
                                         const struct stream *stream)
@@ -69,7 +76,7 @@ static const struct stream *next_stream(struct page *page, const struct daemon *
     while (stream && !stream->config)
         stream = TAILQ_NEXT(stream, link);
     if (stream)
-        text_format(page->labels, sizeof page->labels, "stream=\"%s\"", stream->name);
+        label_stream(page, stream);
     return stream;
 }
 
@@ -96,6 +103,11 @@ static const struct outlet *next_sink(struct page *page, const struct daemon *da
 #define sink_metric(name, type, help)                                                              \
     begin(page, "sink_" name, type, help);                                                         \
     for (const struct outlet *sink = NULL; (sink = next_sink(page, daemon, sink));)
+
+/* A stand-in for a cursor that is not read yet would look like a huge lag, and then like a loss. */
+#define cursor_metric(name, type, help)                                                            \
+    sink_metric(name, type, help)                                                                  \
+        if (sink->status.cursor.journal != 0)
 
 static void write_intake(struct page *page, const struct daemon *daemon)
 {
@@ -153,8 +165,6 @@ static void write_deliveries(struct page *page, const struct daemon *daemon)
         put_count(page, sink->status.totals.bytes);
     sink_metric("failures_total", "counter", "Attempts that failed.")
         put_count(page, sink->status.totals.failures);
-    sink_metric("dropped_updates_total", "counter", "Updates skipped, left behind or superseded.")
-        put_count(page, sink->status.cursor.dropped_updates);
     sink_metric("delivery_seconds", "histogram", "Time from a push's arrival to its confirmation.")
         put_histogram(page, &sink->status.totals.latency);
 }
@@ -169,19 +179,42 @@ static void write_sink_states(struct page *page, const struct daemon *daemon)
         put_count(page, sink->config->required);
     sink_metric("left_behind", "gauge", "1 from a loss at the quota until it delivers again.")
         put_count(page, sink->status.left_behind);
-    sink_metric("last_step", "gauge", "The highest step that the sink has passed in its run.") {
+}
+
+static void write_cursors(struct page *page, const struct daemon *daemon)
+{
+    cursor_metric("dropped_updates_total", "counter", "Updates that the sink will never get.")
+        put_count(page, sink->status.cursor.dropped_updates);
+    cursor_metric("last_step", "gauge", "The highest step that the sink has passed in its run.") {
         if (sink->status.cursor.step != NO_STEP)
             put(page, (double)sink->status.cursor.step);
     }
-    sink_metric("lag_updates", "gauge", "Durable updates that the sink has yet to confirm.")
+    cursor_metric("lag_updates", "gauge", "Durable updates that the sink has yet to confirm.")
         put_count(page, outlet_lag(sink).updates);
-    sink_metric("lag_steps", "gauge", "Steps between the sink and the newest durable update.")
+    cursor_metric("lag_steps", "gauge", "Steps between the sink and the newest durable update.")
         put_count(page, outlet_lag(sink).steps);
-    sink_metric("lag_bytes", "gauge", "Journal bytes that the sink has yet to pass.")
+    cursor_metric("lag_bytes", "gauge", "Journal bytes that the sink has yet to pass.")
         put_count(page, outlet_lag(sink).bytes);
-    sink_metric("lag_seconds", "gauge",
-                "Age of the oldest update that the sink has yet to confirm.")
+    cursor_metric("lag_seconds", "gauge", "Age of the oldest update that is not yet confirmed.")
         put(page, clock_seconds(outlet_lag(sink).time));
+}
+
+static void write_roster(struct page *page, const struct daemon *daemon)
+{
+    const struct stream *stream;
+    uint64_t from_patterns = 0;
+    for_each_configured_stream(stream, daemon)
+        from_patterns += stream->from_pattern;
+    begin(page, "pattern_streams", "gauge", "Streams that patterns have opened.");
+    put_count(page, from_patterns);
+    begin(page, "max_pattern_streams", "gauge", "The cap on streams that patterns may open.");
+    put_count(page, daemon->config->limits.max_pattern_streams);
+    begin(page, "orphaned_journal_bytes", "gauge", "The journal of a stream that left the config.");
+    TAILQ_FOREACH(stream, &daemon->streams, link) {
+        label_stream(page, stream);
+        if (!stream->config)
+            put_count(page, stream->status.used_bytes);
+    }
 }
 
 void metrics_write(const struct daemon *daemon, FILE *out)
@@ -196,8 +229,10 @@ void metrics_write(const struct daemon *daemon, FILE *out)
     put_count(&page, daemon->connection_count);
     begin(&page, "config_valid", "gauge", "0 if the last reload was rejected.");
     put_count(&page, daemon->config_error.kind == ERROR_NONE);
+    write_roster(&page, daemon);
     write_intake(&page, daemon);
     write_journals(&page, daemon);
     write_deliveries(&page, daemon);
     write_sink_states(&page, daemon);
+    write_cursors(&page, daemon);
 }

@@ -1,0 +1,182 @@
+"""The metrics, the alert rules and the dashboard, under promtool and a real Prometheus."""
+
+import contextlib
+import itertools
+import json
+import math
+import re
+import subprocess
+import urllib.parse
+import urllib.request
+
+import pytest
+
+from support.broker import free_ports
+from support.daemon import BUILD, PATIENCE, ROOT, Daemon, eventually
+from support.operating import METRICS, await_event, publish, reload
+from support.training import connect, directory_sink, push_dense, push_sparse
+
+PROGRAMS = BUILD / "prometheus/usr/bin"
+RULES = ROOT / "conf/alerts.yaml"
+RULE_TESTS = ROOT / "tests/data/alerts_test.yaml"
+ALERTS = re.findall(r"alert: (\w+)", RULES.read_text())
+DASHBOARD = json.loads((ROOT / "conf/dashboard.json").read_text())
+VARIABLES = {variable["name"]: variable for variable in DASHBOARD["templating"]["list"]}
+PANELS = [panel for panel in DASHBOARD["panels"] if panel["type"] != "row"]
+
+
+def promtool(*arguments, **options):
+    done = subprocess.run(
+        [PROGRAMS / "promtool", *arguments], capture_output=True, text=True, check=False, **options
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout + done.stderr
+
+
+class Prometheus:
+    def __init__(self, home, target):
+        self.address = f"127.0.0.1:{free_ports()}"
+        config = {
+            "global": {"scrape_interval": "1s", "evaluation_interval": "1s"},
+            "rule_files": [str(RULES)],
+            "scrape_configs": [
+                {"job_name": "steprelay", "static_configs": [{"targets": [target]}]}
+            ],
+        }
+        (home / "prometheus.json").write_text(json.dumps(config))
+        self.process = subprocess.Popen(
+            [
+                PROGRAMS / "prometheus",
+                f"--config.file={home}/prometheus.json",
+                f"--storage.tsdb.path={home}/data",
+                f"--web.listen-address={self.address}",
+            ]
+        )
+
+    def close(self):
+        self.process.kill()
+        self.process.wait()
+
+    def api(self, path, **arguments):
+        url = f"http://{self.address}/api/v1/{path}?{urllib.parse.urlencode(arguments)}"
+        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        with direct.open(url, timeout=PATIENCE) as response:
+            return json.load(response)["data"]
+
+    def query(self, expression):
+        return self.api("query", query=expression)["result"]
+
+    def has_data(self, expression):
+        assert self.process.poll() is None
+        with contextlib.suppress(OSError):  # it is still starting
+            return self.query(expression)
+
+
+@pytest.fixture(scope="module")
+def daemon(tmp_path_factory):
+    """It has a sink that works, one that fails, and the journal of a stream that was removed."""
+    home = tmp_path_factory.mktemp("relay")
+    (home / "obstacle").touch()
+    sinks = {"good": directory_sink(home / "good"), "bad": directory_sink(home / "obstacle/x")}
+    streams = {"ctr": {"sinks": sinks}, "old": {"sinks": {"good": directory_sink(home / "old")}}}
+    with contextlib.closing(Daemon(home, streams=streams, metrics=METRICS)) as started:
+        publish(started.start(), [1], stream="old")
+        del streams["old"]
+        reload(started)
+        yield started
+
+
+@pytest.fixture(scope="module")
+def prometheus(tmp_path_factory, daemon):
+    """It has scraped the daemon while a trainer pushed."""
+    target = f"127.0.0.1:{await_event(daemon, 'metrics_listening')['port']}"
+    server = Prometheus(tmp_path_factory.mktemp("prometheus"), target)
+    with contextlib.closing(server), connect(daemon) as relay:
+        steps = itertools.count()
+
+        def train():
+            step = next(steps)
+            push_sparse(relay, [step])
+            push_dense(relay, [step])
+            relay.flush("delivered", sinks=["good"])
+            return server.has_data("rate(steprelay_sink_updates_total[1m]) > 0")
+
+        eventually(train, "two scrapes")
+        yield server
+
+
+def as_grafana_sends(query, stream=".*"):
+    chosen = {"instance": ".*", "stream": stream, "__rate_interval": "5m", "__range": "3h"}
+    return re.sub(r"\$(\w+)", lambda variable: chosen[variable[1]], query)
+
+
+def test_promtool_has_no_complaint_about_the_metrics(daemon, prometheus):
+    assert promtool("check", "metrics", input=daemon.get("/metrics")[1]).strip() == ""
+
+
+def test_each_alert_fires_when_it_should_and_only_then():
+    promtool("check", "rules", "--lint-fatal", RULES)
+    promtool("test", "rules", RULE_TESTS)
+    cases = RULE_TESTS.read_text()
+    assert set(re.findall(r"- alertname: (\w+)", cases)) == set(ALERTS)
+    assert set(re.findall(r"alertname: (\w+),.*exp_alerts: \[\]", cases)) == set(ALERTS)
+
+
+def test_each_alert_has_its_section_in_the_manual():
+    manual = (ROOT / "docs/operations.md").read_text()
+    assert re.findall(r"^### (Steprelay\w+)", manual, re.M) == ALERTS
+
+
+def test_every_series_that_an_alert_reads_exists(prometheus):
+    (group,) = prometheus.api("rules")["groups"]
+    assert [rule["name"] for rule in group["rules"]] == ALERTS
+    for rule in group["rules"]:
+        selectors = re.findall(r"\b(?:steprelay_\w+|up\b)(?:{[^}]*})?", rule["query"])
+        assert selectors
+        for selector in selectors:
+            assert prometheus.query(selector), f"{rule['name']}: {selector}"
+
+
+def test_real_trouble_raises_its_alerts_and_no_other(prometheus):
+    def raised():
+        alerts = (alert["labels"] for alert in prometheus.api("alerts")["alerts"])
+        return {
+            (labels["alertname"], labels.get("stream"), labels.get("sink")) for labels in alerts
+        }
+
+    expected = {("SteprelaySinkRetrying", "ctr", "bad"), ("SteprelayOrphanedJournal", "old", None)}
+    # The disk that the test runs on may well be slow.
+    eventually(lambda: raised() - {("SteprelaySlowSync", "ctr", None)} == expected, "the alerts")
+
+
+@pytest.mark.parametrize("stream", [".*", "ctr"])
+def test_every_query_of_the_dashboard_gives_numbers(prometheus, stream):
+    for panel in PANELS:
+        assert panel["datasource"]["uid"] == "${datasource}"
+        for target in panel["targets"]:
+            series = prometheus.query(as_grafana_sends(target["expr"], stream))
+            assert any(math.isfinite(float(one["value"][1])) for one in series), target["expr"]
+            legend = set(re.findall(r"{{(\w+)}}", target.get("legendFormat", "")))
+            assert all(legend <= set(one["metric"]) for one in series), target
+
+
+def test_the_stream_variable_narrows_every_panel_about_streams(prometheus):
+    unmoved = {
+        panel["title"]
+        for panel in PANELS
+        for target in panel["targets"]
+        if prometheus.query(as_grafana_sends(target["expr"], "another"))
+    }
+    assert unmoved == {"Daemons down", "Rejected configs"}
+
+
+def test_the_variables_offer_what_is_there(prometheus):
+    def choices(name):
+        selector, label = re.fullmatch(
+            r"label_values\((.*), (\w+)\)", VARIABLES[name]["query"]
+        ).groups()
+        return prometheus.api(f"label/{label}/values", **{"match[]": as_grafana_sends(selector)})
+
+    assert VARIABLES["datasource"]["query"] == "prometheus"
+    assert choices("stream") == ["ctr"]
+    assert choices("instance") == [prometheus.query("up")[0]["metric"]["instance"]]
