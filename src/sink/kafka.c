@@ -164,8 +164,9 @@ static uint64_t copy_frame(struct checksum *checksum, const struct frame *frame,
     return checksum_value(checksum);
 }
 
-static bool send_frame(struct kafka_sink *sink, const struct split *split,
-                       const struct frame *frame, const struct manifest *whole, struct error *error)
+static bool queue_frame(struct kafka_sink *sink, const struct split *split,
+                        const struct frame *frame, const struct manifest *whole,
+                        struct error *error)
 {
     uint8_t *copy = kafka_producer_reserve(sink->producer, frame->size, error);
     if (!copy)
@@ -174,20 +175,15 @@ static bool send_frame(struct kafka_sink *sink, const struct split *split,
     manifest.part = (struct part_range){split->first, split->end, split->total};
     manifest.frame_bytes = frame->size;
     manifest.frame_checksum = copy_frame(sink->checksum, frame, copy);
-    char key[FRAME_NAME_BYTES];
-    frame_name_print(&manifest.name, key);
-    char *header = manifest_encode(&manifest, &split->part);
     struct kafka_record record = {
-        .key = key,
         .frame = copy,
         .frame_bytes = frame->size,
-        .header = header,
+        .header = manifest_encode(&manifest, &split->part),
         .mark = {manifest_position(&manifest), split->end, split->end == split->total},
         .indivisible = split->end - split->first <= 1 || sink->limits.compacted,
     };
-    bool sent = kafka_producer_send(sink->producer, &record, error);
-    free(header);
-    return sent;
+    frame_name_print(&manifest.name, record.key);
+    return kafka_producer_queue(sink->producer, &record, error);
 }
 
 static bool put(void *instance, const struct update *update, const struct manifest *manifest,
@@ -212,7 +208,7 @@ static bool put(void *instance, const struct update *update, const struct manife
         struct frame frame;
         split_next(&split, bounds, KAFKA_BOUND_COUNT);
         ok = manifest->name.format->encode(&split.part, &frame, error) &&
-             send_frame(sink, &split, &frame, manifest, error);
+             queue_frame(sink, &split, &frame, manifest, error);
         frame_free(&frame);
     } while (ok && split.end < split.total);
     split_free(&split);

@@ -17,16 +17,17 @@ enum {
  * often does. This gives it time for the others. */
 #define DOWN_GRACE SECOND
 
-/* Whether a line only repeats what the sink's own error will say. */
-static bool is_routine(const rd_kafka_t *handle, const char *facility)
+/* Whether a line only repeats what the sink's own error will say, or is about our own settings. */
+static bool is_routine(const rd_kafka_t *handle, const char *facility, const char *text)
 {
     static const char *const routine[] = {"FAIL",   "REQTMOUT", "ERROR",  "FATAL",   "TERMINATE",
                                           "GETPID", "PARTCNT",  "OFFSET", "TOPICERR"};
     for (size_t i = 0; i < COUNT_OF(routine); i++)
         if (strcmp(facility, routine[i]) == 0)
             return true;
-    /* The consumer is given the producer's properties too. */
-    return strcmp(facility, "CONFWARN") == 0 && rd_kafka_type(handle) == RD_KAFKA_CONSUMER;
+    /* The consumer gets the producer's properties too, and the guarantee is marked experimental. */
+    return strcmp(facility, "CONFWARN") == 0 &&
+           (rd_kafka_type(handle) == RD_KAFKA_CONSUMER || strstr(text, "enable.gapless.guarantee"));
 }
 
 /* Runs on any of librdkafka's threads. */
@@ -37,7 +38,7 @@ static void on_log(const rd_kafka_t *handle, int priority, const char *facility,
         return;
     struct kafka_owner *owner = ((struct kafka_client *)rd_kafka_opaque(handle))->owner;
     enum log_level level = LEVEL_DEBUG;
-    if (priority <= LEVEL_WARNING && !is_routine(handle, facility) &&
+    if (priority <= LEVEL_WARNING && !is_routine(handle, facility, text) &&
         atomic_fetch_add(&owner->loud_lines, 1) < MAX_LOUD_LINES)
         level = priority <= LEVEL_ERROR ? LEVEL_ERROR : LEVEL_WARNING;
     log_event(level, "librdkafka", LOG_TEXT("stream", owner->host->stream),

@@ -1,3 +1,10 @@
+/* librdkafka is given one request's worth of records at a time. Given more, it prepares the next
+ * request early, and sends it even after the first has failed for good: max.in.flight and the
+ * gapless guarantee do not stop that. A broker that has no state for the producer yet stores it,
+ * and the failed records are passed over.
+ *
+ * So records wait here. librdkafka lingers without end, and sends a batch whole when it is
+ * flushed. A frame that fills a batch by itself goes at once, while the next is being built. */
 #include "sink/kafka_producer.h"
 
 #include <assert.h>
@@ -15,19 +22,17 @@
 #define IDLE_TIME SECOND
 /* Small frames keep to the start of the ring, so that the rest is never touched. */
 #define MIN_RING_IN_USE (4 * MIB)
-/* librdkafka holds its own copy of each header. */
 #define MAX_HEADER_BYTES_UNDER_WAY MIB
+/* librdkafka counts the request's own header toward batch.size. */
+#define BATCH_MARGIN KIB
 
 static const char action[] = "write to";
 
 struct slot {
-    uint64_t start; /* in the ring */
-    uint64_t end;
+    struct kafka_record record;
     uint64_t header_bytes;
     uint64_t batch_bytes;
-    struct kafka_mark mark;
-    bool indivisible;
-    /* From the delivery report. After an error, reports can come in any order. */
+    /* From the delivery report. */
     bool reported;
     rd_kafka_resp_err_t code;
     int64_t offset;
@@ -36,9 +41,11 @@ struct slot {
 struct kafka_producer {
     struct kafka_client client;
     struct kafka_outcome *outcome;
+    uint64_t max_batch_bytes;
+    uint64_t max_batch_records;
     int64_t next_offset; /* that the oldest slot must get */
-    uint64_t sent_at;    /* 0 before the first record */
-    bool failed;
+    uint64_t sent_at;    /* 0 before the first batch */
+    uint64_t cut_off_at; /* when a connection failed, since that batch was sent; else 0 */
     struct error failure;
 
     uint8_t *ring;
@@ -48,6 +55,7 @@ struct kafka_producer {
     struct slot slots[KAFKA_MAX_UNDER_WAY];
     unsigned oldest;
     unsigned count;
+    unsigned sent; /* how many of the oldest librdkafka has */
 };
 
 static struct slot *slot_at(struct kafka_producer *producer, unsigned index)
@@ -76,6 +84,8 @@ struct kafka_producer *kafka_producer_open(struct kafka_owner *owner, int64_t en
     rd_kafka_conf_set_dr_msg_cb(settings, on_report);
     struct kafka_producer *producer = alloc_zeroed(1, sizeof *producer);
     producer->outcome = outcome;
+    producer->max_batch_bytes = kafka_settings_number(settings, "batch.size");
+    producer->max_batch_records = kafka_settings_number(settings, "batch.num.messages");
     producer->next_offset = end;
     producer->ring = alloc_checked(malloc(ring_bytes));
     producer->ring_bytes = ring_bytes;
@@ -93,204 +103,131 @@ void kafka_producer_close(struct kafka_producer *producer)
         return;
     /* First, since librdkafka may still be sending from the ring. */
     kafka_client_close(&producer->client);
+    for (unsigned i = 0; i < producer->count; i++)
+        free(slot_at(producer, i)->record.header);
     free(producer->ring);
     free(producer);
 }
 
-static bool has_landed(const struct slot *slot)
-{
-    return slot->reported && !slot->code && slot->offset >= 0;
-}
-
-static void note_landed(struct kafka_producer *producer, const struct slot *slot)
-{
-    producer->outcome->landed = slot->mark;
-    producer->outcome->landed_end = slot->offset + 1;
-}
-
-static void confirm_landed(struct kafka_producer *producer)
-{
-    struct kafka_owner *owner = producer->client.owner;
-    unsigned before = producer->count;
-    for (; producer->count > 0; producer->count--) {
-        const struct slot *slot = slot_at(producer, 0);
-        if (!has_landed(slot) || slot->offset != producer->next_offset)
-            break;
-        note_landed(producer, slot);
-        producer->next_offset++;
-        if (slot->mark.whole) {
-            producer->outcome->progress.confirmed++;
-            producer->outcome->progress.bookmark = (uint64_t)producer->next_offset;
-        }
-        producer->header_bytes -= slot->header_bytes;
-        producer->oldest = (producer->oldest + 1) % KAFKA_MAX_UNDER_WAY;
-    }
-    if (producer->count < before) {
-        atomic_store(&owner->loud_lines, 0);
-        owner->host->progressed(owner->host->context);
-    }
-}
-
 static bool all_reported(struct kafka_producer *producer)
 {
-    for (unsigned i = 0; i < producer->count; i++)
+    for (unsigned i = 0; i < producer->sent; i++)
         if (!slot_at(producer, i)->reported)
             return false;
     return true;
 }
 
-/* Sends nothing more, and waits for the request in flight. If that landed only after the tail had
- * been read again, it would be written twice. */
-static void halt(struct kafka_producer *producer)
-{
-    struct kafka_client *client = &producer->client;
-    struct error ignored;
-    uint64_t since = clock_steady();
-    do {
-        /* In each turn, because a failed request goes back into the queue. */
-        rd_kafka_purge(client->handle, RD_KAFKA_PURGE_F_QUEUE | RD_KAFKA_PURGE_F_NON_BLOCKING);
-        rd_kafka_poll(client->handle, all_reported(producer) ? 0 : KAFKA_POLL_MS);
-    } while (!all_reported(producer) && kafka_client_may_wait(client, since, action, &ignored));
-    confirm_landed(producer);
-    for (unsigned i = 0; i < producer->count && has_landed(slot_at(producer, i)); i++)
-        note_landed(producer, slot_at(producer, i));
-}
-
-static bool is_too_large(rd_kafka_resp_err_t code)
-{
-    return code == RD_KAFKA_RESP_ERR_MSG_SIZE_TOO_LARGE ||
-           code == RD_KAFKA_RESP_ERR_RECORD_LIST_TOO_LARGE;
-}
-
-static void explain_too_large(struct kafka_producer *producer, struct error *error)
+static bool refuse_too_large(struct kafka_producer *producer, struct error *error)
 {
     const char *topic = rd_kafka_topic_name(producer->client.topic);
-    const struct slot *first = slot_at(producer, 0);
     uint64_t bytes = 0;
-    for (unsigned i = 0; i < producer->count && is_too_large(slot_at(producer, i)->code); i++)
+    for (unsigned i = 0; i < producer->sent; i++)
         bytes += slot_at(producer, i)->batch_bytes;
-    if (bytes == first->batch_bytes && first->indivisible) {
-        error_set(error, ERROR_LIMIT,
-                  "topic \"%s\" rejects a record of %" PRIu64 " bytes that cannot be split; raise "
-                  "the topic's max.message.bytes to at least that",
-                  topic, bytes);
-        return;
-    }
+    if (producer->sent == 1 && slot_at(producer, 0)->record.indivisible)
+        return failure(error, ERROR_LIMIT,
+                       "topic \"%s\" rejects a record of %" PRIu64 " bytes that cannot be split; "
+                       "raise the topic's max.message.bytes to at least that",
+                       topic, bytes);
     producer->outcome->rejected_bytes = bytes;
-    error_set(error, ERROR_STALE, "topic \"%s\" rejects a batch of %" PRIu64 " bytes", topic,
-              bytes);
+    return failure(error, ERROR_STALE, "topic \"%s\" rejects a batch of %" PRIu64 " bytes", topic,
+                   bytes);
 }
 
-static bool is_purge(rd_kafka_resp_err_t code)
+static bool refuse(struct kafka_producer *producer, rd_kafka_resp_err_t code, struct error *error)
 {
-    return code == RD_KAFKA_RESP_ERR__PURGE_QUEUE || code == RD_KAFKA_RESP_ERR__PURGE_INFLIGHT;
-}
-
-/* The oldest record's fate is the cause; that of the others only follows from it. */
-static void explain(struct kafka_producer *producer, rd_kafka_resp_err_t otherwise,
-                    struct error *error)
-{
-    struct kafka_client *client = &producer->client;
-    const char *topic = rd_kafka_topic_name(client->topic);
-    const struct slot *slot = producer->count > 0 ? slot_at(producer, 0) : NULL;
-    bool answered = slot && slot->reported && !is_purge(slot->code);
+    if (code == RD_KAFKA_RESP_ERR_MSG_SIZE_TOO_LARGE ||
+        code == RD_KAFKA_RESP_ERR_RECORD_LIST_TOO_LARGE)
+        return refuse_too_large(producer, error);
     char detail[KAFKA_CAUSE_BYTES] = "";
-    rd_kafka_resp_err_t fatal = rd_kafka_fatal_error(client->handle, detail, sizeof detail);
-    if (answered && is_too_large(slot->code))
-        explain_too_large(producer, error);
-    else if (answered && slot->code)
-        kafka_explain_refusal(client, action, slot->code, NULL, error);
-    else if (answered && slot->offset < 0)
-        error_set(error, ERROR_STALE, "topic \"%s\" confirmed a record without an offset", topic);
-    else if (answered)
-        error_set(error, ERROR_STALE,
-                  "a record landed at offset %" PRId64 " of topic \"%s\", not at %" PRId64
-                  "; let only one sink write to the partition",
-                  slot->offset, topic, producer->next_offset);
-    else if (otherwise == RD_KAFKA_RESP_ERR__FATAL)
-        kafka_explain_refusal(client, action, fatal, detail, error);
-    else
-        kafka_explain_refusal(client, action, otherwise, NULL, error);
+    /* These only say that there was a fatal error, and not which. */
+    if (code == RD_KAFKA_RESP_ERR__FATAL || code == RD_KAFKA_RESP_ERR__PURGE_QUEUE)
+        code = rd_kafka_fatal_error(producer->client.handle, detail, sizeof detail);
+    return failure_refused(&producer->client, action, code, detail, error);
 }
 
-static bool fail(struct kafka_producer *producer, rd_kafka_resp_err_t code, struct error *error)
+static bool confirm_oldest(struct kafka_producer *producer, struct error *error)
 {
-    /* Before the halt, whose own events would hide the cause. */
-    if (code == RD_KAFKA_RESP_ERR__ALL_BROKERS_DOWN)
-        kafka_explain_outage(&producer->client, action, &producer->failure);
-    halt(producer);
-    if (code != RD_KAFKA_RESP_ERR__ALL_BROKERS_DOWN)
-        explain(producer, code, &producer->failure);
-    producer->failed = true;
-    *error = producer->failure;
-    return false;
+    const char *topic = rd_kafka_topic_name(producer->client.topic);
+    struct slot *slot = slot_at(producer, 0);
+    if (slot->code)
+        return refuse(producer, slot->code, error);
+    if (slot->offset < 0)
+        return failure(error, ERROR_STALE, "topic \"%s\" confirmed a record without an offset",
+                       topic);
+    if (slot->offset != producer->next_offset)
+        return failure(error, ERROR_STALE,
+                       "a record landed at offset %" PRId64 " of topic \"%s\", not at %" PRId64
+                       "; let only one sink write to the partition",
+                       slot->offset, topic, producer->next_offset);
+    producer->next_offset++;
+    if (slot->record.mark.whole) {
+        producer->outcome->progress.confirmed++;
+        producer->outcome->progress.bookmark = (uint64_t)producer->next_offset;
+    }
+    free(slot->record.header);
+    producer->header_bytes -= slot->header_bytes;
+    producer->oldest = (producer->oldest + 1) % KAFKA_MAX_UNDER_WAY;
+    producer->count--;
+    producer->sent--;
+    return true;
 }
 
-static bool collect(struct kafka_producer *producer, int timeout_ms, struct error *error)
+static bool confirm_batch(struct kafka_producer *producer, struct error *error)
+{
+    for (unsigned i = 0; i < producer->sent; i++) {
+        const struct slot *slot = slot_at(producer, i);
+        if (slot->code || slot->offset < 0)
+            break;
+        producer->outcome->landed = slot->record.mark;
+        producer->outcome->landed_end = slot->offset + 1;
+    }
+    while (producer->sent > 0)
+        if (!confirm_oldest(producer, error))
+            return false;
+    struct kafka_owner *owner = producer->client.owner;
+    atomic_store(&owner->loud_lines, 0);
+    owner->host->progressed(owner->host->context);
+    return true;
+}
+
+/* No broker is left, or the partition's leader stays out of reach while others answer. */
+static bool is_cut_off(struct kafka_producer *producer)
+{
+    const struct kafka_client *client = &producer->client;
+    if (client->cause && producer->cut_off_at == 0)
+        producer->cut_off_at = clock_steady();
+    return client->down_since != 0 ||
+           (client->cause && clock_steady() - producer->cut_off_at > client->patience);
+}
+
+static bool collect(struct kafka_producer *producer, bool wait, struct error *error)
 {
     struct kafka_client *client = &producer->client;
-    if (producer->failed) {
-        *error = producer->failure;
-        return false;
-    }
-    rd_kafka_poll(client->handle, timeout_ms);
-    confirm_landed(producer);
-    if (producer->count == 0)
-        return true;
-    if (slot_at(producer, 0)->reported || rd_kafka_fatal_error(client->handle, NULL, 0))
-        return fail(producer, RD_KAFKA_RESP_ERR__FATAL, error);
-    /* Left to retry, the records could land hours later, on top of another host's. */
-    if (client->down_since != 0)
-        return fail(producer, RD_KAFKA_RESP_ERR__ALL_BROKERS_DOWN, error);
-    return timeout_ms == 0 || kafka_client_may_go_on(client, error);
-}
-
-bool kafka_producer_settle(struct kafka_producer *producer, bool wait, struct error *error)
-{
-    bool ok = collect(producer, 0, error);
-    while (ok && wait && producer->count > 0)
-        ok = collect(producer, KAFKA_POLL_MS, error);
-    return ok;
-}
-
-static bool find_room(struct kafka_producer *producer, uint64_t size, uint64_t *start)
-{
-    *start = 0;
-    if (producer->count == 0)
-        return true;
-    if (producer->count == KAFKA_MAX_UNDER_WAY ||
-        producer->header_bytes > MAX_HEADER_BYTES_UNDER_WAY)
-        return false;
-    uint64_t in_use = min_u64(producer->ring_bytes, MIN_RING_IN_USE + 3 * producer->largest_frame);
-    uint64_t oldest_start = slot_at(producer, 0)->start;
-    uint64_t newest_end = slot_at(producer, producer->count - 1)->end;
-    bool wrapped = newest_end <= oldest_start;
-    if (newest_end + size <= (wrapped ? oldest_start : in_use)) {
-        *start = newest_end;
-        return true;
-    }
-    return !wrapped && size <= oldest_start;
-}
-
-uint8_t *kafka_producer_reserve(struct kafka_producer *producer, uint64_t size, struct error *error)
-{
-    assert(size > 0 && size <= producer->ring_bytes);
-    producer->largest_frame = max_u64(producer->largest_frame, size);
-    uint64_t start = 0;
-    bool ok = collect(producer, 0, error) && kafka_client_may_go_on(&producer->client, error);
-    while (ok && !find_room(producer, size, &start))
-        ok = collect(producer, KAFKA_POLL_MS, error);
-    return ok ? producer->ring + start : NULL;
+    bool was_fatal = rd_kafka_fatal_error(client->handle, NULL, 0);
+    if (wait)
+        rd_kafka_flush(client->handle, KAFKA_POLL_MS);
+    else
+        rd_kafka_poll(client->handle, 0);
+    if (all_reported(producer))
+        return confirm_batch(producer, error);
+    /* A report says more than the fatal error that it caused, so it was given time to come. */
+    if (wait && was_fatal)
+        return refuse(producer, RD_KAFKA_RESP_ERR__FATAL, error);
+    /* Left to retry, the batch could land hours later, on top of another host's records. */
+    if (is_cut_off(producer))
+        return failure_outage(client, action, error);
+    return kafka_client_may_go_on(client, error);
 }
 
 static bool check_end(struct kafka_producer *producer, struct error *error)
 {
     struct kafka_client *client = &producer->client;
-    if (!kafka_producer_settle(producer, true, error))
-        return false;
+    rd_kafka_poll(client->handle, 0);
     /* Brokers close idle connections, so this need not be an outage. */
     if (client->down_since != 0)
-        return failure(error, ERROR_STALE, "the connection was lost while the sink was idle");
+        return failure(error, ERROR_STALE, "the connection was lost between two writes");
+    if (!client->cause && producer->sent_at != 0 && clock_steady() - producer->sent_at < IDLE_TIME)
+        return true;
     int64_t end = 0;
     if (!kafka_client_offset(client, RD_KAFKA_OFFSET_END, &end, error))
         return false;
@@ -302,37 +239,96 @@ static bool check_end(struct kafka_producer *producer, struct error *error)
     return true;
 }
 
-bool kafka_producer_send(struct kafka_producer *producer, const struct kafka_record *record,
-                         struct error *error)
+static bool send_batch(struct kafka_producer *producer, struct error *error)
 {
     struct kafka_client *client = &producer->client;
-    bool in_doubt = producer->sent_at == 0 || clock_steady() - producer->sent_at > IDLE_TIME ||
-                    client->cause || client->down_since != 0;
-    if (in_doubt && !check_end(producer, error))
+    if (!check_end(producer, error))
         return false;
-
-    uint64_t start = (uint64_t)(record->frame - producer->ring);
-    size_t key_bytes = strlen(record->key);
-    size_t header_bytes = strlen(record->header);
-    struct slot *slot = slot_at(producer, producer->count);
-    *slot = (struct slot){
-        .start = start,
-        .end = start + record->frame_bytes,
-        .header_bytes = header_bytes,
-        .batch_bytes = kafka_batch_bytes(key_bytes, record->frame_bytes, header_bytes),
-        .mark = record->mark,
-        .indivisible = record->indivisible,
-    };
-    rd_kafka_resp_err_t code = rd_kafka_producev(
-        client->handle, RD_KAFKA_V_RKT(client->topic), RD_KAFKA_V_PARTITION(client->partition),
-        RD_KAFKA_V_KEY(record->key, key_bytes),
-        RD_KAFKA_V_VALUE(producer->ring + start, record->frame_bytes),
-        RD_KAFKA_V_HEADER(KAFKA_HEADER_NAME, record->header, (ssize_t)header_bytes),
-        RD_KAFKA_V_OPAQUE(slot), RD_KAFKA_V_END);
-    if (code)
-        return fail(producer, code, error);
-    producer->count++;
-    producer->header_bytes += header_bytes;
     producer->sent_at = clock_steady();
+    producer->cut_off_at = 0;
+    uint64_t bytes = BATCH_MARGIN;
+    for (; producer->sent < min_u64(producer->count, producer->max_batch_records);
+         producer->sent++) {
+        struct slot *slot = slot_at(producer, producer->sent);
+        const struct kafka_record *record = &slot->record;
+        bytes += slot->batch_bytes;
+        if (producer->sent > 0 && bytes > producer->max_batch_bytes)
+            break;
+        rd_kafka_resp_err_t code = rd_kafka_producev(
+            client->handle, RD_KAFKA_V_RKT(client->topic), RD_KAFKA_V_PARTITION(client->partition),
+            RD_KAFKA_V_KEY(record->key, strlen(record->key)),
+            RD_KAFKA_V_VALUE(record->frame, record->frame_bytes),
+            RD_KAFKA_V_HEADER(KAFKA_HEADER_NAME, record->header, (ssize_t)slot->header_bytes),
+            RD_KAFKA_V_OPAQUE(slot), RD_KAFKA_V_END);
+        if (code)
+            return refuse(producer, code, error);
+    }
     return true;
+}
+
+static bool is_ready(struct kafka_producer *producer, bool waiting)
+{
+    return producer->sent == 0 && producer->count > 0 &&
+           (waiting || slot_at(producer, 0)->record.frame_bytes >= producer->max_batch_bytes);
+}
+
+/* Moves the queue on, waiting for up to KAFKA_POLL_MS if asked to. A failure sticks. */
+static bool advance(struct kafka_producer *producer, bool wait, struct error *error)
+{
+    struct error *first = &producer->failure;
+    if (first->kind == ERROR_NONE && (!is_ready(producer, wait) || send_batch(producer, first)) &&
+        (producer->sent == 0 || collect(producer, wait, first)) &&
+        (!is_ready(producer, false) || send_batch(producer, first)))
+        return true;
+    *error = *first;
+    return false;
+}
+
+bool kafka_producer_settle(struct kafka_producer *producer, bool wait, struct error *error)
+{
+    bool ok = advance(producer, false, error);
+    while (ok && wait && producer->count > 0)
+        ok = advance(producer, true, error);
+    return ok;
+}
+
+/* NULL if there is none now. */
+static uint8_t *find_room(struct kafka_producer *producer, uint64_t size)
+{
+    if (producer->count == 0)
+        return producer->ring;
+    if (producer->count == KAFKA_MAX_UNDER_WAY ||
+        producer->header_bytes > MAX_HEADER_BYTES_UNDER_WAY)
+        return NULL;
+    const struct kafka_record *newest = &slot_at(producer, producer->count - 1)->record;
+    uint64_t start = (uint64_t)(slot_at(producer, 0)->record.frame - producer->ring);
+    uint64_t end = (uint64_t)(newest->frame - producer->ring) + newest->frame_bytes;
+    uint64_t in_use = min_u64(producer->ring_bytes, MIN_RING_IN_USE + 3 * producer->largest_frame);
+    bool wrapped = end <= start;
+    if (end + size <= (wrapped ? start : in_use))
+        return producer->ring + end;
+    return !wrapped && size <= start ? producer->ring : NULL;
+}
+
+uint8_t *kafka_producer_reserve(struct kafka_producer *producer, uint64_t size, struct error *error)
+{
+    assert(size > 0 && size <= producer->ring_bytes);
+    producer->largest_frame = max_u64(producer->largest_frame, size);
+    bool ok = kafka_client_may_go_on(&producer->client, error) && advance(producer, false, error);
+    while (ok && !find_room(producer, size))
+        ok = advance(producer, true, error);
+    return ok ? find_room(producer, size) : NULL;
+}
+
+bool kafka_producer_queue(struct kafka_producer *producer, const struct kafka_record *record,
+                          struct error *error)
+{
+    uint64_t header_bytes = strlen(record->header);
+    *slot_at(producer, producer->count++) = (struct slot){
+        .record = *record,
+        .header_bytes = header_bytes,
+        .batch_bytes = kafka_batch_bytes(strlen(record->key), record->frame_bytes, header_bytes),
+    };
+    producer->header_bytes += header_bytes;
+    return advance(producer, false, error);
 }

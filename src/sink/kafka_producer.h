@@ -1,4 +1,4 @@
-/* The records under way to one partition, and the ring of memory that they are sent from.
+/* The records on their way to one partition, and the ring of memory that they are sent from.
  *
  * It knows the offset that each record must get. Any other means that someone else wrote, or that
  * the topic was replaced, and gives ERROR_STALE. While librdkafka retries, the handle is kept,
@@ -13,10 +13,10 @@ enum {
 };
 
 struct kafka_record {
-    const char *key;
-    const uint8_t *frame; /* from kafka_producer_reserve */
+    char key[FRAME_NAME_BYTES];
+    uint8_t *frame; /* from kafka_producer_reserve */
     uint64_t frame_bytes;
-    const char *header;
+    char *header;
     struct kafka_mark mark; /* what the topic holds once this has landed */
     bool indivisible;
 };
@@ -38,11 +38,11 @@ struct kafka_producer *kafka_producer_open(struct kafka_owner *owner, int64_t en
                                            struct kafka_outcome *outcome, struct error *error);
 void kafka_producer_close(struct kafka_producer *producer);
 
-/* Waits for room for a frame, which the caller fills and then sends. */
+/* Waits for room for a frame, which the caller fills and then queues. */
 uint8_t *kafka_producer_reserve(struct kafka_producer *producer, uint64_t size,
                                 struct error *error);
-/* The key and the header are copied. */
-bool kafka_producer_send(struct kafka_producer *producer, const struct kafka_record *record,
-                         struct error *error);
-/* Takes in the broker's answers: with `wait`, all of them. */
+/* Takes the record's header, also on failure. A small record stays until someone waits. */
+bool kafka_producer_queue(struct kafka_producer *producer, const struct kafka_record *record,
+                          struct error *error);
+/* Takes in the broker's answers: with `wait`, for every record queued. */
 bool kafka_producer_settle(struct kafka_producer *producer, bool wait, struct error *error);

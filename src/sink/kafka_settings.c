@@ -19,7 +19,6 @@ struct setting {
 
 static const struct setting defaults[] = {
     {.name = "client.id", .value = "steprelay"},
-    {.name = "linger.ms", .value = "0"},
     {.name = "socket.nagle.disable", .value = "true"},
     {.name = "socket.keepalive.enable", .value = "true"},
     {.name = "reconnect.backoff.max.ms", .value = "1000"},
@@ -176,8 +175,12 @@ rd_kafka_conf_t *kafka_settings_for_producer(const struct kafka_config *config,
 {
     int line = 0;
     rd_kafka_conf_t *settings = build(config, &line, error);
+    if (!settings)
+        return NULL;
+    /* The producer forms its own batches, and flushes each. */
+    set(settings, "linger.ms", "900000");
     /* librdkafka does not split a batch that the broker rejects. */
-    if (settings && kafka_settings_number(settings, "batch.size") > max_batch_bytes) {
+    if (kafka_settings_number(settings, "batch.size") > max_batch_bytes) {
         char value[VALUE_BYTES];
         text_format(value, sizeof value, "%" PRIu64, max_u64(max_batch_bytes, 1));
         set(settings, "batch.size", value);

@@ -57,7 +57,7 @@ def kafka_sink(brokers, topic, **options):
     return {"type": "kafka", "brokers": brokers, "topic": topic, **options}
 
 
-def _consumer(brokers):
+def _consumer(brokers, **options):
     consumer = KafkaConsumer(
         bootstrap_servers=brokers.split(","),
         allow_auto_create_topics=False,
@@ -65,14 +65,15 @@ def _consumer(brokers):
         fetch_max_wait_ms=10,
         max_partition_fetch_bytes=16 << 20,
         receive_message_max_bytes=MAX_FETCH,
+        **options,
     )
     return contextlib.closing(consumer)
 
 
-def read_records(brokers, topic, partition=0):
+def read_records(brokers, topic, partition=0, **options):
     """All that the partition holds now."""
     place = TopicPartition(topic, partition)
-    with _consumer(brokers) as consumer:
+    with _consumer(brokers, **options) as consumer:
         consumer.assign([place])
         start = consumer.beginning_offsets([place])[place]
         count = consumer.end_offsets([place])[place] - start
@@ -93,7 +94,9 @@ def assert_holds_rows(records, updates):
     """The records are the sparse `updates`, {step: [(id, keys, values)]}: every row once and in
     order, in frames that each parse alone."""
     by_key = [(key, list(parts)) for key, parts in itertools.groupby(records, lambda r: r.key)]
-    assert [key for key, _ in by_key] == [f"sparse_update_{step}" for step in updates]
+    names = [f"sparse_update_{step}" for step in updates]
+    for index, pair in enumerate(itertools.zip_longest((key for key, _ in by_key), names)):
+        assert pair[0] == pair[1], f"update {index} is {pair[0]}, not {pair[1]}"
     for (_, parts), (step, tables) in zip(by_key, updates.items()):
         widths = {id_: values.shape[1] for id_, _, values in tables}
         total = sum(len(keys) for _, keys, _ in tables)
@@ -102,7 +105,8 @@ def assert_holds_rows(records, updates):
             kind, frame_step, in_frame = parse_frame(part.frame, widths)
             assert (kind, frame_step) == ("sparse", step)
             rows = sum(len(keys) for _, keys, _ in in_frame)
-            assert part.manifest["part"] == {"first": done, "end": done + rows, "total": total}
+            covered = part.manifest["part"]
+            assert covered == {"first": done, "end": done + rows, "total": total}, (step, covered)
             entries += in_frame
             done += rows
         assert done == total
@@ -159,7 +163,7 @@ class Trainer:
 
         def train():
             sizes = itertools.cycle(rows)
-            while not done.wait(0.005):
+            while not done.wait(0.02):
                 self.push(3, rows=next(sizes), tables=2)
 
         with ThreadPoolExecutor() as pool:

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support.cases import push_from_c, push_from_python
 
 import steprelay
 from support.broker import DEFAULT_LIMIT, Trainer, assert_holds_rows, new_topic
+from support.cases import push_from_c, push_from_python
 from support.frames import CASES, dense_frame, flagged_frames, parse_frame
 
 MIB = 1 << 20

@@ -1,0 +1,154 @@
+"""TLS, SASL/PLAIN and ACLs on a real broker."""
+
+import numpy as np
+import pytest
+from kafka.admin import ACL, ACLOperation, ACLPermissionType, ResourcePattern, ResourceType
+
+import steprelay
+from support.broker import Broker, Trainer, assert_holds_rows, await_error, kafka_sink, new_topic
+from support.daemon import eventually
+from support.frames import dense_frame
+
+MIB = 1 << 20
+
+
+@pytest.fixture(scope="module")
+def secure(tmp_path_factory):
+    with Broker(tmp_path_factory.mktemp("secure"), secure=True) as started:
+        yield started
+
+
+def over_tls(broker, topic):
+    properties = {"security.protocol": "ssl", "ssl.ca.location": str(broker.home / "ca.pem")}
+    return kafka_sink(f"127.0.0.1:{broker.port + 1}", topic, properties=properties)
+
+
+def as_user(broker, topic, user, password=None):
+    properties = {
+        **over_tls(broker, topic)["properties"],
+        "security.protocol": "sasl_ssl",
+        "sasl.mechanism": "PLAIN",
+        "sasl.username": user,
+        "sasl.password": password or f"{user}-secret",
+    }
+    return kafka_sink(f"127.0.0.1:{broker.port + 2}", topic, properties=properties)
+
+
+def grant(broker, topic, *operations):
+    resource = ResourcePattern(ResourceType.TOPIC, topic)
+    acls = [
+        ACL("User:limited", "*", ACLOperation[operation], ACLPermissionType.ALLOW, resource)
+        for operation in operations
+    ]
+    with broker.admin() as admin:
+        assert not admin.create_acls(acls)["failed"]
+
+
+def test_tls(make_daemon, secure):
+    topic = new_topic()
+    with Trainer(make_daemon(sinks={"serving": over_tls(secure, topic)}).start()) as trainer:
+        trainer.deliver(3, rows=100_000)
+    assert_holds_rows(secure.records(topic), trainer.updates)
+
+
+def test_a_certificate_that_is_not_trusted_blocks(make_daemon, secure):
+    sink = over_tls(secure, new_topic())
+    del sink["properties"]["ssl.ca.location"]
+    daemon = make_daemon(sinks={"serving": sink}).start()
+    with Trainer(daemon) as trainer:
+        trainer.push()
+    assert "ssl.ca.location" in await_error(daemon, "blocked", "certificate verify failed")
+    daemon.kill()
+
+
+def test_plain_text_to_a_tls_port_names_the_protocol(make_daemon, secure):
+    sink = over_tls(secure, new_topic())
+    del sink["properties"]
+    daemon = make_daemon(sinks={"serving": sink}).start()
+    with Trainer(daemon) as trainer:
+        trainer.push()
+    await_error(daemon, "retrying", "security.protocol")
+    daemon.kill()
+
+
+def test_a_wrong_password_blocks_and_no_password_is_shown(make_daemon, secure):
+    topic = new_topic()
+    sink = as_user(secure, topic, "admin", "wrong-secret")
+    sink["properties"].update({"debug": "all", "ssl.key.password": "other-secret"})
+    daemon = make_daemon(sinks={"serving": sink}, log={"level": "debug"}).start()
+    with Trainer(daemon) as trainer:
+        trainer.push()
+        assert "sasl.password" in await_error(daemon, "blocked", "Authentication failed")
+        shown = str(daemon.status())
+        daemon.kill()
+        sink["properties"]["sasl.password"] = "admin-secret"
+        daemon.start()
+        trainer.deliver()
+    assert_holds_rows(secure.records(topic), trainer.updates)
+    assert {(e["stream"], e["sink"]) for e in daemon.events("librdkafka")} == {("ctr", "serving")}
+    assert "-secret" not in shown + str(daemon.status()) + daemon.log_path.read_text()
+
+
+def test_each_missing_right_is_named_until_it_is_granted(make_daemon, secure):
+    topic = new_topic()
+    daemon = make_daemon(sinks={"serving": as_user(secure, topic, "limited")}).start()
+    with Trainer(daemon) as trainer:
+        trainer.push(3)
+        await_error(daemon, "blocked", "grant the sink's principal Write")
+        grant(secure, topic, "WRITE", "READ", "DESCRIBE_CONFIGS")
+        await_error(daemon, "blocked", "grant Create")
+        grant(secure, topic, "CREATE")
+        trainer.deliver()
+        # Reading the tail needs no right on a group.
+        daemon.kill()
+        daemon.start()
+        trainer.deliver()
+    assert_holds_rows(secure.records(topic), trainer.updates)
+    assert daemon.events("topic_unreadable") == []
+
+
+def test_a_principal_that_may_only_write(make_daemon, secure):
+    topic = secure.create_topic()
+    grant(secure, topic, "WRITE")
+    daemon = make_daemon(sinks={"serving": as_user(secure, topic, "limited")}).start()
+    with Trainer(daemon) as trainer:
+        trainer.deliver(2)
+        # It must find the topic's limit by being rejected.
+        trainer.deliver(2, width=4, rows=5 * MIB // 24)
+        daemon.stop()
+        daemon.start()
+        trainer.deliver(2)
+    assert_holds_rows(secure.records(topic), trainer.updates)
+    assert "grant the sink's principal Read" in daemon.events("topic_unreadable")[0]["message"]
+
+
+def test_one_that_may_only_write_repeats_after_a_crash_but_leaves_no_gap(make_daemon, secure):
+    topic = secure.create_topic()
+    grant(secure, topic, "WRITE")
+    sink = {**as_user(secure, topic, "limited"), "max_message_bytes": "1KiB"}
+    daemon = make_daemon(sinks={"serving": sink}).start()
+    with Trainer(daemon) as trainer:
+        # Some 20,000 round trips to the broker, so that the kill finds it far from done.
+        trainer.push(rows=40_000, width=128)
+        secure.await_records(topic, 20)
+        daemon.kill()
+        sink["max_message_bytes"] = "512KiB"
+        daemon.start()
+        trainer.deliver(width=128)
+    records = secure.records(topic)
+    _, again, _ = [i for i, record in enumerate(records) if record.manifest["part"]["first"] == 0]
+    assert_holds_rows(records[again:], trainer.updates)
+
+
+def test_one_that_may_only_write_waits_for_room_for_a_tensor(make_daemon, secure):
+    topic = secure.create_topic()
+    grant(secure, topic, "WRITE")
+    daemon = make_daemon(sinks={"serving": as_user(secure, topic, "limited")}).start()
+    tensors = [(0, np.ones(10, np.float32)), (1, np.ones(MIB, np.float32))]
+    with Trainer(daemon) as trainer:
+        trainer.relay.push_dense(1, [steprelay.Tensor(*tensor) for tensor in tensors])
+        await_error(daemon, "blocked", "raise the topic's max.message.bytes")
+        secure.alter(topic, "max.message.bytes", 5 * MIB)
+        eventually(lambda: daemon.sink("serving")["updates"] == 1)
+    frames = [record.frame for record in secure.records(topic)]
+    assert frames == [dense_frame(1, [tensor]) for tensor in tensors]
