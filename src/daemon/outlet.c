@@ -20,8 +20,8 @@ static void create_delivery(struct outlet *outlet, const struct sink_config *con
 {
     struct stream *stream = outlet->stream;
     outlet->config = sink_config_copy(config);
-    outlet->delivery = delivery_create(stream->name, config, stream->journal,
-                                       &outlet->status.totals, stream_notifier(stream));
+    outlet->delivery = delivery_create(stream->name, config, stream->journal, &outlet->status,
+                                       stream_notifier(stream));
     outlet->started = false;
     outlet->skipper = NULL;
 }

@@ -331,14 +331,15 @@ static void *run(void *argument)
 }
 
 struct delivery *delivery_create(const char *stream, const struct sink_config *config,
-                                 struct journal *journal, const struct delivery_totals *totals,
+                                 struct journal *journal, const struct delivery_status *before,
                                  struct notifier notifier)
 {
     struct delivery *delivery = alloc_zeroed(1, sizeof *delivery);
     delivery->stream = alloc_text(stream);
     delivery->config = sink_config_copy(config);
     delivery->notifier = notifier;
-    delivery->status.totals = *totals;
+    delivery->status.totals = before->totals;
+    delivery->status.error = before->error;
     delivery->status.cursor.step = NO_STEP;
     delivery->host = (struct sink_host){delivery->stream, delivery, should_stop, on_progress};
     pthread_mutex_init(&delivery->lock, NULL);

@@ -37,9 +37,10 @@ struct delivery_status {
 
 struct delivery;
 
-/* It copies `stream` and `config`, and holds the journal's segments from now on. */
+/* It copies `stream` and `config`, and holds the journal's segments from now on. It goes on
+ * from the totals and the error in `before`, its predecessor's status, which may be zeroed. */
 struct delivery *delivery_create(const char *stream, const struct sink_config *config,
-                                 struct journal *journal, const struct delivery_totals *totals,
+                                 struct journal *journal, const struct delivery_status *before,
                                  struct notifier notifier);
 bool delivery_start(struct delivery *delivery, struct error *error);
 /* Asks the thread to end. With `at_once`, it does not wait for what is under way. */
