@@ -26,3 +26,11 @@ $(VENV)/bin/pip: | $(AFTER_DEPS)
 $(VENV)/%.ok: tests/requirements-%.txt tests/requirements-demo.txt | $(VENV)/bin/pip
 	$(call step,PIP) flock $(VENV) $(VENV)/bin/python -m pip install --quiet \
 		--disable-pip-version-check --requirement $< && touch $@
+
+# $(call unpack,PACKAGES) is the recipe for FOLDER/ok. It puts Debian packages' files in FOLDER, for
+# a server that must not start as it would if it were installed.
+unpack = $(call step,APT) cd $(@D) && rm -f ./*.deb && \
+	{ apt-get -qq -o APT::Sandbox::User="$$(id -un)" download $(1) || \
+	{ echo 'Could not fetch $(1). Run `apt-get update` first.' >&2; exit 1; }; } && \
+	for package in ./*.deb; do dpkg-deb --extract "$$package" . || exit; done && \
+	rm ./*.deb && touch $(@F)
