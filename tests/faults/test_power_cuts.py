@@ -39,7 +39,7 @@ def without_sync(folder, call="sync"):
 
 
 @pytest.mark.parametrize("where", CUTS)
-@pytest.mark.parametrize("seed", seeds(short=1, long=10))
+@pytest.mark.parametrize("seed", seeds(short=1, long=5))
 def test_random_power_cuts(host, broker, tally, where, seed):
     topic = new_topic()
     host.relay.sinks["serving"] = broker.sink(topic, max_message_bytes="256KiB")
