@@ -1,6 +1,7 @@
 """Real mounts for the tests of full, hung and missing disks. A pytest plugin."""
 
 import contextlib
+import fcntl
 import os
 import signal
 import subprocess
@@ -10,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from faults.rig.disk import Disk
+from support.client import frozen
 from support.daemon import PATIENCE, eventually
 
 
@@ -68,14 +70,17 @@ class Fuse(Bind):
         self.mounted = True
         return self
 
-    @contextlib.contextmanager
     def hung(self):
-        self.process.send_signal(signal.SIGSTOP)
-        os.waitid(os.P_PID, self.process.pid, os.WSTOPPED)
-        try:
-            yield
-        finally:
-            self.process.send_signal(signal.SIGCONT)
+        return frozen(self)
+
+    @contextlib.contextmanager
+    def holding_open_of(self, name):
+        """A lease stalls bindfs inside the call that opens `name`. Yields a wait for that."""
+        (self.backing / name).touch()
+        with (self.backing / name).open() as file:
+            fcntl.fcntl(file, fcntl.F_SETSIG, signal.SIGURG)  # which is ignored, unlike SIGIO
+            fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_RDLCK)
+            yield lambda: eventually(lambda: fcntl.fcntl(file, fcntl.F_GETLEASE) == fcntl.F_UNLCK)
 
     def kill(self):
         self.process.kill()

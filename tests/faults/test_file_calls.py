@@ -9,7 +9,6 @@ import contextlib
 import random
 import re
 import shutil
-import socket
 
 import pytest
 
@@ -28,11 +27,11 @@ SPOOLED_BYTES = 300_000
 
 def start_as_systemd_would(relay, environment):
     """A daemon that cannot take its journal's folder says why and exits. It is started again."""
-    relay.spawn(environment)
+    pid = relay.spawn(environment).process.pid
 
     def settled():
-        with socket.socket(socket.AF_UNIX) as probe:
-            return probe.connect_ex(relay.socket) == 0 or relay.process.poll() is not None
+        started = any(line["pid"] == pid for line in relay.events("started"))
+        return started or relay.process.poll() is not None
 
     eventually(settled, "the daemon's start")
     if relay.process.returncode is not None:
@@ -158,3 +157,22 @@ def test_each_file_call_fails_in_turn(mounts, tally, kind):
             # Batches vary a little, so a run can end before its last calls of a kind.
             tally[kind if any(call.faulted for call in calls) else "not reached"] += 1
     assert tally[kind] > 0
+
+
+def test_an_idle_sink_hears_of_a_rotation_that_succeeds_on_a_retry(make_relay, tmp_path):
+    outage = tmp_path / "outage"
+    relay = make_relay(journal={"max_bytes": 8 * SEGMENT_BYTES})
+    relay.start(fail("dirsync", relay.journal, count=0, while_exists=outage))
+
+    def await_journal(state):
+        eventually(lambda: relay.status()["streams"]["ctr"]["state"] == state, state)
+
+    with relay.writer() as writer:
+        writer.push_many(1, level="delivered")
+        outage.touch()
+        writer.push_many(1, 2 * SEGMENT_BYTES, "delivered")
+        await_journal("failing")
+        outage.unlink()
+        await_journal("ok")
+        writer.flush("delivered")
+    relay.check()

@@ -11,6 +11,7 @@ import json
 import os
 import re
 import shlex
+import shutil
 import struct
 
 import pytest
@@ -143,7 +144,7 @@ def replay_with(mounts, make_daemon):
         home.mkdir()
         trace, program = home / "trace", home / "traced"
         # With -D the daemon stays this process's child.
-        strace = ["strace", "-Dfyxx", "-s", "100000", "-e", "status=successful,failed"]
+        strace = ["strace", "-Dfyxx", "-s", "8192", "-e", "status=successful,failed"]
         strace += ["-e", f"trace={CALLS}", "-e", f"inject={injection}", "-o", str(trace)]
         program.write_text(f'#!/bin/sh\nexec {shlex.join([*strace, f"{BUILD}/steprelayd"])} "$@"\n')
         program.chmod(0o755)
@@ -158,7 +159,9 @@ def replay_with(mounts, make_daemon):
         assert flagged_frames(daemon.archive) == frames
         last_line = re.compile(rf"^{daemon.process.pid} +\+\+\+ exited", re.MULTILINE)
         eventually(lambda: last_line.search(trace.read_text()), "the end of the trace")
-        return Replay(daemon.archive, frames).run(trace.read_text())
+        record = trace.read_text()
+        shutil.rmtree(home)
+        return Replay(daemon.archive, frames).run(record)
 
     return replay
 

@@ -125,20 +125,22 @@ def test_it_starts_and_stops_beside_hung_sinks_and_keeps_their_backlog(mount, da
 def test_a_successor_starts_while_the_kernel_still_holds_the_stopped_daemon(
     mount, daemon, tmp_path
 ):
-    """A thread in the middle of a write to FUSE outlives its process's exit, and even SIGKILL."""
-    daemon.start().cli("sink", "pause", "ctr", "hung0")
+    """A thread in the middle of a call to FUSE outlives its process's exit, and even SIGKILL."""
+    stopped = daemon.start().process
     with connect(daemon) as relay:
-        frames = push_sparse(relay, range(1, 30), rows=4000)
-        relay.flush("delivered", sinks=HUNG[1:])
-    daemon.cli("sink", "resume", "ctr", "hung0")
-    eventually((mount.backing / "hung0/sparse_update_1").exists)
-    stopped = daemon.process
-    with mount.hung():
+        frames = push_sparse(relay, [1])
+        relay.flush("delivered")
+    with contextlib.ExitStack() as outage:
+        with mount.holding_open_of("hung0/sparse_update_2") as await_open:
+            with connect(daemon) as relay:
+                frames |= push_sparse(relay, [2])
+            await_open()
+            outage.enter_context(mount.hung())
         stopped.terminate()
         status = Path(f"/proc/{stopped.pid}/status")
         eventually(lambda: "(zombie)" in status.read_text(), "the main thread's exit")
         with connect(daemon.start()) as relay:
-            frames |= push_sparse(relay, [30])
+            frames |= push_sparse(relay, [3])
             relay.flush("delivered", sinks=["healthy"])
         assert flagged_frames(tmp_path / "healthy") == frames
     assert stopped.wait(PATIENCE) == 0
