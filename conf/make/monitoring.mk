@@ -11,7 +11,4 @@ test-monitoring: $(RUN_PYTHON_NEEDS) $(VENV)/test.ok $(PROMETHEUS)/ok ## Test th
 
 # Debian's package is only unpacked: installed, it would start a server on every address.
 $(PROMETHEUS)/ok: | $(AFTER_DEPS)
-	$(call step,APT) cd $(@D) && rm -f ./*.deb && \
-		{ apt-get -qq -o APT::Sandbox::User="$$(id -un)" download prometheus || \
-		{ echo 'Prometheus could not be fetched. Run `apt-get update` first.' >&2; exit 1; }; } && \
-		dpkg-deb --extract prometheus_*.deb . && rm ./*.deb && touch $(@F)
+	$(call unpack,prometheus)

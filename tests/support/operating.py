@@ -3,6 +3,7 @@
 import re
 import signal
 
+from support.client import frozen
 from support.daemon import eventually
 from support.frames import flagged_frames
 from support.training import connect, push_sparse
@@ -48,6 +49,12 @@ def publish(daemon, steps, level="delivered", stream="ctr", **table):
         frames = push_sparse(relay, steps, **table)
         relay.flush(level)
     return frames
+
+
+def overfill(daemon, relay, count):
+    """Queues updates of 24,000 bytes before the daemon can say that its journal is full."""
+    with frozen(daemon):
+        return push_sparse(relay, range(count), rows=1000)
 
 
 def await_frames(directory, frames):

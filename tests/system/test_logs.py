@@ -16,8 +16,8 @@ import steprelay
 from support.broker import free_ports, kafka_sink, new_topic
 from support.daemon import ROOT, eventually
 from support.frames import table_for
-from support.operating import await_event, fields, publish, reload, sinks_of
-from support.training import connect, directory_sink, push_dense, push_sparse
+from support.operating import await_event, fields, overfill, publish, reload, sinks_of
+from support.training import connect, directory_sink, push_dense
 
 PAIR = r'([a-z_]+)=("(?:[^"\\]|\\.)*"|[^ "=]+)'
 NOT_A_WORD = r'".*"|-?\d+(\.\d+)?'
@@ -184,7 +184,7 @@ def test_a_brokers_outage_is_one_error_summaries_and_one_recovery(make_daemon, b
     daemon = make_daemon(sinks=sinks, limits=OFTEN, log={"level": "debug"}).start()
     publish(daemon, range(20), "durable")
     await_two_more_summaries(daemon)
-    line = daemon.events("librdkafka")[0]
+    line = next(line for line in daemon.events("librdkafka") if line["facility"] == "FAIL")
     assert fields(line, "level", "stream", "sink") == ("debug", "ctr", "serving")
     assert address in line["message"]
 
@@ -194,8 +194,8 @@ def test_a_brokers_outage_is_one_error_summaries_and_one_recovery(make_daemon, b
     assert_was_one_outage(daemon, address)
 
 
-def test_a_change_that_does_not_help_is_no_recovery(make_daemon):
-    sinks = {"serving": kafka_sink(f"127.0.0.1:{free_ports()}", "updates")}
+def test_only_a_change_that_helps_is_a_recovery(make_daemon, broker):
+    sinks = {"serving": kafka_sink(f"127.0.0.1:{free_ports()}", new_topic())}
     daemon = make_daemon(sinks=sinks).start()
     publish(daemon, [1], "durable")
     await_event(daemon, "sink_failed")
@@ -203,7 +203,12 @@ def test_a_change_that_does_not_help_is_no_recovery(make_daemon):
     reload(daemon)
     daemon.await_sink("retrying", "serving")
     assert not daemon.events("sink_recovered")
-    assert troubles(daemon) == ["sink_failed"]
+
+    sinks_of(daemon)["serving"]["brokers"] = broker.address
+    reload(daemon)
+    publish(daemon, [2])
+    await_event(daemon, "sink_recovered")
+    assert troubles(daemon) == ["sink_failed", "sink_redirected"]
 
 
 def test_a_warning_of_librdkafkas_keeps_its_level(make_daemon, broker):
@@ -220,7 +225,7 @@ def test_a_full_journal_is_one_error_summaries_and_one_recovery(make_daemon):
     daemon = make_daemon(journal={"max_bytes": "64KiB"}, limits=OFTEN).start()
     daemon.cli("sink", "pause", "ctr", "archive")
     with connect(daemon) as relay:
-        push_sparse(relay, range(20), rows=1000)
+        overfill(daemon, relay, 20)
         assert "archive is paused" in await_event(daemon, "journal_still_refusing")["error"]
         daemon.cli("sink", "resume", "ctr", "archive")
         relay.flush("delivered")

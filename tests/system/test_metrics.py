@@ -12,7 +12,16 @@ import pytest
 import steprelay
 from support.client import frozen
 from support.daemon import PATIENCE, ROOT, eventually
-from support.operating import METRICS, await_event, crash, metric, publish, reload, sinks_of
+from support.operating import (
+    METRICS,
+    await_event,
+    crash,
+    metric,
+    overfill,
+    publish,
+    reload,
+    sinks_of,
+)
 from support.training import connect, directory_sink, push_dense, push_sparse
 
 ROW_BYTES = 8 + 4 * 4
@@ -140,7 +149,7 @@ def test_a_full_journal_shows_and_is_not_ready(make_daemon):
     eventually(lambda: daemon.get("/readyz") == (200, "ok\n"))
     began = time.monotonic()
     with connect(daemon) as relay:
-        push_sparse(relay, range(5), rows=1000)
+        overfill(daemon, relay, 5)
         eventually(lambda: values(daemon, "trainer_wait_seconds_total")[0] > 0.1)
         eventually(lambda: values(daemon, "queued_updates") == [3])
         used, quota = values(daemon, "journal_used_bytes", "journal_quota_bytes")

@@ -15,6 +15,7 @@ from support.operating import (
     await_frames,
     fields,
     metric,
+    overfill,
     publish,
     reload,
     restart,
@@ -178,7 +179,7 @@ def test_a_raised_quota_lets_a_waiting_trainer_go_on(make_daemon):
     daemon = make_daemon(journal={"max_bytes": "128KiB"}).start()
     daemon.cli("sink", "pause", "ctr", "archive")
     with connect(daemon) as relay:
-        frames = push_sparse(relay, range(10), rows=1000)
+        frames = overfill(daemon, relay, 10)
         await_event(daemon, "journal_full")
         daemon.config["streams"]["ctr"]["max_bytes"] = "4MiB"
         reload(daemon)
@@ -192,7 +193,7 @@ def test_a_sink_that_is_made_optional_lets_a_waiting_trainer_go_on(make_daemon):
     daemon = make_daemon(journal={"max_bytes": "128KiB"}).start()
     daemon.cli("sink", "pause", "ctr", "archive")
     with connect(daemon) as relay:
-        push_sparse(relay, range(10), rows=1000)
+        overfill(daemon, relay, 10)
         await_event(daemon, "journal_full")
         sinks_of(daemon)["archive"]["required"] = False
         reload(daemon)
