@@ -69,11 +69,13 @@ static struct submission *describe(const struct trainer *trainer, const struct p
                                    const struct update *update)
 {
     struct submission *submission = alloc_zeroed(1, sizeof *submission);
+    /* Sinks tell histories apart by it, so it never falls, also if the clock does. */
+    uint64_t pushed_at = max_u64(trainer->stream->accepted.pushed_at, clock_wall());
     *submission = (struct submission){
         .item.type = ITEM_PIECE,
         .item.payload = {NULL, trainer->buffer_fd, push->offset, update_payload_bytes(update)},
         .piece = {trainer->stream->accepted.run, trainer->hello.placement, trainer->hello.client,
-                  push->number, clock_wall()},
+                  push->number, pushed_at},
         .kind = update->kind,
         .step = update->step,
         .entries = update->entry_count,

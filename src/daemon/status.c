@@ -40,6 +40,8 @@ static void add_sink(json_object *sinks, const struct outlet *outlet)
     json_add_count(sink, "lag_steps", lag.steps);
     json_add_seconds(sink, "lag_seconds", lag.time);
     json_add_optional(sink, "last_step", status->cursor.step);
+    json_add_optional(sink, "destination_run",
+                      status->destination_run ? (int64_t)status->destination_run : -1);
     json_add_count(sink, "updates", status->totals.updates);
     json_add_count(sink, "rows", status->totals.rows);
     json_add_count(sink, "bytes", status->totals.bytes);

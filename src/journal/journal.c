@@ -239,20 +239,26 @@ static bool write_group(struct journal *journal, bool *wrote, bool *is_full, str
     return true;
 }
 
+/* A new segment moves the journal's end, which the sinks must follow. */
+static bool prepare(struct journal *journal, uint64_t rotate_at, struct error *error)
+{
+    uint64_t end = map_view(&journal->map, 0).end.position;
+    bool prepared = writer_prepare(&journal->writer, rotate_at, error);
+    if (map_view(&journal->map, 0).end.position != end)
+        holds_ring_sinks(&journal->holds);
+    return prepared;
+}
+
 static bool work(struct journal *journal, bool *wrote, struct error *error)
 {
-    struct journal_writer *writer = &journal->writer;
     if (!map_view(&journal->map, 0).open && !open_journal(journal, error))
         return false;
     while (release_oldest(journal, false)) {
     }
     /* On a full disk, end the newest segment early: only then can it go. */
-    uint64_t base = writer->segment.name.base;
     uint64_t rotate_at = journal->disk_is_full ? 0 : segment_bytes(get_limits(journal));
-    if (!writer_prepare(writer, rotate_at, error))
+    if (!prepare(journal, rotate_at, error))
         return false;
-    if (writer->segment.name.base != base)
-        holds_ring_sinks(&journal->holds);
 
     bool is_full = false;
     if (!write_group(journal, wrote, &is_full, error))
@@ -286,7 +292,7 @@ static void note_failure(struct journal *journal, struct error *error)
     if (!map_view(&journal->map, 0).open)
         return;
     /* At once: the failed group's bytes must not outlive this process, or use up the disk. */
-    (void)writer_prepare(&journal->writer, UINT64_MAX, &again);
+    (void)prepare(journal, UINT64_MAX, &again);
     if (journal->disk_is_full)
         give_up_space(journal);
 }

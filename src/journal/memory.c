@@ -56,6 +56,7 @@ bool memory_add_piece(struct memory *memory, const struct piece *piece, const st
     if (!rules_check(&memory->rules, update, error))
         return false;
     rules_accept(&memory->rules, update);
+    memory->pushed_at = piece->pushed_at;
     if (piece->client != 0)
         note_client(memory, (struct known_client){piece->client, piece->number});
     return true;
@@ -94,6 +95,7 @@ void memory_encode(const struct memory *memory, struct bytes *out)
         bytes_put_u64(out, memory->clients[i].id);
         bytes_put_u64(out, memory->clients[i].number);
     }
+    bytes_put_u64(out, memory->pushed_at);
 }
 
 bool memory_decode(const uint8_t *data, size_t size, struct memory *memory, struct error *error)
@@ -107,6 +109,7 @@ bool memory_decode(const uint8_t *data, size_t size, struct memory *memory, stru
         client.number = scan_u64(&in);
         note_client(&read, client);
     }
+    read.pushed_at = in.left > 0 ? scan_u64(&in) : 0;
     if (!whole || in.failed) {
         memory_free(&read);
         return failure(error, ERROR_DAMAGED, "a memory record is malformed");

@@ -19,6 +19,7 @@ struct memory {
     struct rules rules;
     struct known_client *clients; /* the most recent last */
     uint32_t client_count;
+    uint64_t pushed_at; /* of the newest piece */
 };
 
 void memory_init(struct memory *memory);

@@ -41,6 +41,7 @@ struct sink_resume {
 /* How the destination really ends. Zeros if it holds nothing that a relay wrote. */
 struct sink_tail {
     struct position written; /* its newest whole update */
+    uint64_t pushed_at;      /* of that update, or 0 if it is not known */
     uint64_t newest_run;     /* of anything in it, whole or not */
     struct origin origin;    /* who wrote that run */
 };

@@ -7,6 +7,7 @@
 
 #include "base/alloc.h"
 #include "base/checksum.h"
+#include "base/clock.h"
 #include "base/crash_point.h"
 #include "base/text.h"
 #include "sink/directory_open.h"
@@ -15,6 +16,7 @@
 #define BATCH_BYTES (16 * MIB)
 #define WRITE_BYTES (256 * KIB)
 #define WRITEBACK_BYTES MIB
+#define FRESH_LOOK (10 * MILLISECOND)
 #define DROP_IN "/etc/systemd/system/steprelay.service.d/sinks.conf"
 
 struct batched {
@@ -37,6 +39,7 @@ struct directory_sink {
     bool flags_are_suspect; /* a sync of one failed, so what reads back may not be on disk */
     /* Open during a batch, so that an unmount cannot send the rest to the disk beneath. */
     struct file top;
+    struct file manifests;
     struct batched batch[SINK_MAX_UNCONFIRMED];
     uint32_t batch_count;
     uint32_t
@@ -69,7 +72,7 @@ static void *create(const struct sink_config *config, const struct sink_host *ho
     struct directory_sink *sink = alloc_zeroed(1, sizeof *sink);
     sink->config = config;
     sink->host = host;
-    sink->top = FILE_CLOSED;
+    sink->top = sink->manifests = FILE_CLOSED;
     sink->batch_limit = SINK_MAX_UNCONFIRMED;
     sink->checksum = checksum_create();
     return sink;
@@ -104,6 +107,7 @@ static void close_sink(void *instance)
         file_abandon(&sink->batch[i].flag);
     }
     file_abandon(&sink->top);
+    file_abandon(&sink->manifests);
     sink->batch_count = 0;
     sink->batch_bytes = 0;
 }
@@ -125,7 +129,7 @@ static bool set_aside(const struct directory_sink *sink, struct set_aside_reques
                       struct error *error)
 {
     size_t moved;
-    if (!set_aside_frames(&sink->layout, &request, &moved, error))
+    if (!check_unchanged(sink, error) || !set_aside_frames(&sink->layout, &request, &moved, error))
         return false;
     if (moved > 0)
         log_event(LEVEL_INFO, "frames_set_aside", LOG_TEXT("stream", sink->host->stream),
@@ -220,15 +224,25 @@ static bool write_spans(struct directory_sink *sink, const struct file *file,
     return true;
 }
 
+/* Never by truncating: what is there may be another host's, if this one has stood still. */
+static bool create_file(const struct directory_sink *sink, struct file *file,
+                        const struct file *directory, const char *name, struct error *error)
+{
+    const int anew = O_WRONLY | O_CREAT | O_EXCL;
+    return file_open_in(file, directory, name, anew, error) ||
+           (error->os_code == EEXIST && check_unchanged(sink, error) &&
+            file_remove(directory->path, name, error) &&
+            file_open_in(file, directory, name, anew, error));
+}
+
 static bool write_update(struct directory_sink *sink, struct batched *item,
                          const struct update *update, struct manifest manifest, struct error *error)
 {
-    const int anew = O_WRONLY | O_CREAT | O_TRUNC;
     struct frame_files files = frame_files_of(&item->name);
     struct frame frame;
     item->is_unflagged = true;
     bool written = manifest.name.format->encode(update, &frame, error) &&
-                   file_open_in(&item->frame, &sink->top, files.frame, anew, error) &&
+                   create_file(sink, &item->frame, &sink->top, files.frame, error) &&
                    write_spans(sink, &item->frame, &frame, error);
     manifest.frame_bytes = frame.size;
     frame_free(&frame);
@@ -240,7 +254,7 @@ static bool write_update(struct directory_sink *sink, struct batched *item,
     manifest.part = (struct part_range){0, total, total};
     manifest.frame_checksum = checksum_value(sink->checksum);
     char *text = manifest_encode(&manifest, update);
-    written = file_open(&item->manifest, sink->layout.manifests, files.manifest, anew, error) &&
+    written = create_file(sink, &item->manifest, &sink->manifests, files.manifest, error) &&
               file_write(&item->manifest, text, strlen(text), 0, error);
     free(text);
     if (written)
@@ -265,7 +279,8 @@ static bool find_earlier_copy(struct directory_sink *sink, struct batched *item,
         *is_there && position_equal(manifest_position(&existing), manifest_position(manifest));
     if (!*is_there) {
         sink->cleared_kinds = 0; /* so that a retry finishes the move before it writes */
-        return set_aside_frame(&sink->layout, manifest->run.number, &item->name, error);
+        return check_unchanged(sink, error) &&
+               set_aside_frame(&sink->layout, manifest->run.number, &item->name, error);
     }
     item->flag_is_whole = !sink->flags_are_suspect &&
                           file_load(sink->layout.top, files.flag, FRAME_NAME_BYTES, &flag, error) &&
@@ -277,7 +292,8 @@ static bool find_earlier_copy(struct directory_sink *sink, struct batched *item,
 
 static bool begin_batch(struct directory_sink *sink, struct error *error)
 {
-    if (directory_open(&sink->top, sink->layout.top, error))
+    if (directory_open(&sink->top, sink->layout.top, error) &&
+        directory_open(&sink->manifests, sink->layout.manifests, error))
         return check_unchanged(sink, error);
     if (error->os_code == ENOENT)
         error->kind = ERROR_STALE;
@@ -288,7 +304,8 @@ static bool begin_batch(struct directory_sink *sink, struct error *error)
 static bool give_up_batch(struct directory_sink *sink, struct error *error)
 {
     struct error ignored;
-    for (uint32_t i = 0; error_is_disk_full(error) && i < sink->batch_count; i++) {
+    bool makes_room = error_is_disk_full(error) && check_unchanged(sink, &ignored);
+    for (uint32_t i = 0; makes_room && i < sink->batch_count; i++) {
         struct frame_files files = frame_files_of(&sink->batch[i].name);
         if (sink->batch[i].is_unflagged) {
             (void)file_remove(sink->layout.top, files.frame, &ignored);
@@ -336,20 +353,31 @@ static bool write_flag(const struct directory_sink *sink, struct batched *item, 
            file_write(&item->flag, files.frame, strlen(files.frame), 0, error);
 }
 
+/* A flag commits, so it needs a look for a takeover that is no older than a stall. */
+static bool check_still_ours(const struct directory_sink *sink, uint64_t *checked_at,
+                             struct error *error)
+{
+    uint64_t now = clock_steady();
+    if (now - *checked_at < FRESH_LOOK)
+        return true;
+    *checked_at = now;
+    return check_unchanged(sink, error);
+}
+
 static bool commit_batch(struct directory_sink *sink, struct error *error)
 {
-    const struct layout *layout = &sink->layout;
     struct batched *end = sink->batch + sink->batch_count;
     for (struct batched *item = sink->batch; item < end; item++)
         if (!finish_file(sink, &item->frame, error) || !finish_file(sink, &item->manifest, error))
             return false;
-    if (!directory_sync(layout->manifests, error) || !check_unchanged(sink, error))
+    if (!directory_sync_open(&sink->manifests, error))
         return false;
+    uint64_t checked_at = 0;
     crash_point("deliver.before_flag");
 
     sink->flags_are_suspect = true;
     for (struct batched *item = sink->batch; item < end; item++)
-        if (!write_flag(sink, item, error))
+        if (!check_still_ours(sink, &checked_at, error) || !write_flag(sink, item, error))
             return false;
     for (struct batched *item = sink->batch; item < end; item++)
         file_start_writeback(&item->flag, 0, 0);

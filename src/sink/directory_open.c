@@ -90,10 +90,12 @@ static bool read_frame_manifest(const struct layout *layout, const struct frame_
                                 error);
 }
 
-static void raise_tail(struct sink_tail *tail, struct position written)
+static void raise_tail(struct sink_tail *tail, struct position written, uint64_t pushed_at)
 {
-    if (position_before(tail->written, written))
+    if (!position_before(written, tail->written)) {
         tail->written = written;
+        tail->pushed_at = pushed_at;
+    }
 }
 
 static void note_writer(struct sink_tail *tail, const struct manifest *manifest)
@@ -105,23 +107,23 @@ static void note_writer(struct sink_tail *tail, const struct manifest *manifest)
 }
 
 /* The highest step of each kind is its newest, since a run sets aside what is above its start. */
-static bool search_frames(const struct layout *layout, struct sink_tail *tail, struct error *error)
+static bool search_frames(const struct layout *layout, struct sink_tail *tail,
+                          uint64_t newest_runs[KIND_COUNT], struct error *error)
 {
     struct frame_listing listing;
-    unsigned kinds_seen = 0;
     unsigned foreign = 0;
     bool ok = layout_list_frames(layout->top, 0, &listing, error);
     for (size_t i = listing.count; ok && i-- > 0 && foreign < MAX_FOREIGN_FRAMES;) {
         const struct listed_frame *frame = &listing.frames[i];
         struct manifest manifest;
         bool found;
-        if (!frame->flagged || (kinds_seen & 1U << frame->name.kind))
+        if (!frame->flagged || newest_runs[frame->name.kind] != 0)
             continue;
         ok = read_frame_manifest(layout, &frame->name, &manifest, &found, error);
         foreign += !found;
         if (found) {
-            kinds_seen |= 1U << frame->name.kind;
-            raise_tail(tail, manifest_position(&manifest));
+            raise_tail(tail, manifest_position(&manifest), manifest.pushed_at);
+            newest_runs[frame->name.kind] = manifest.run.number;
             note_writer(tail, &manifest);
         }
     }
@@ -143,7 +145,7 @@ static bool read_newest_run(const struct layout *layout, struct sink_tail *tail,
     if (!layout_read_manifest(layout->runs, file, &manifest, &found, error))
         return false;
     if (found) {
-        raise_tail(tail, manifest.previous);
+        raise_tail(tail, manifest.previous, 0);
         note_writer(tail, &manifest);
     }
     return true;
@@ -153,22 +155,23 @@ bool directory_find_tail(const struct layout *layout, const struct format *forma
                          const struct sink_resume *resume, struct sink_tail *tail,
                          struct error *error)
 {
-    if (!read_newest_run(layout, tail, error))
+    uint64_t newest_runs[KIND_COUNT] = {0};
+    if (!read_newest_run(layout, tail, error) || !search_frames(layout, tail, newest_runs, error))
         return false;
-    /* The manifest counts without its frame, which a consumer may delete after reading. */
+    if (!(resume->bookmark & 3) || tail->origin.journal != resume->journal ||
+        !position_before(tail->written, resume->written))
+        return true;
+
+    /* It ends before the cursor. A consumer that deletes what it has read takes the oldest frames
+     * first, and may leave manifests. So the end was lost only if the last frame's manifest is
+     * gone, and an earlier frame of its kind and run is not. */
+    struct frame_name last = {format, (enum update_kind)((resume->bookmark & 3) - 1),
+                              (int64_t)(resume->bookmark >> 2)};
     struct manifest manifest;
-    bool found = false;
-    if (resume->bookmark & 3) {
-        struct frame_name last = {format, (enum update_kind)((resume->bookmark & 3) - 1),
-                                  (int64_t)(resume->bookmark >> 2)};
-        if (!read_frame_manifest(layout, &last, &manifest, &found, error))
-            return false;
-    }
-    if (found && position_equal(manifest_position(&manifest), resume->written)) {
-        raise_tail(tail, resume->written);
-        note_writer(tail, &manifest);
-        if (tail->newest_run == resume->written.run)
-            return true;
-    }
-    return search_frames(layout, tail, error);
+    bool found;
+    if (!read_frame_manifest(layout, &last, &manifest, &found, error))
+        return false;
+    if (found || newest_runs[last.kind] != resume->written.run)
+        raise_tail(tail, resume->written, 0);
+    return true;
 }

@@ -11,5 +11,5 @@ bool directory_find_tail(const struct layout *layout, const struct format *forma
                          const struct sink_resume *resume, struct sink_tail *tail,
                          struct error *error);
 
-/* The cursor's note of the frame written last, which spares most opens a listing. */
+/* The cursor's note of the frame written last. */
 uint64_t directory_bookmark(const struct frame_name *name);

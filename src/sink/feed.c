@@ -37,7 +37,7 @@ void feed_free(struct feed *feed)
 
 static bool tail_is_ours(const struct feed *feed)
 {
-    return feed->tail.origin.journal == feed->origin.journal;
+    return feed->tail.origin.journal == feed->origin.journal && !feed->diverged;
 }
 
 static bool open_destination(struct feed *feed, struct error *error)
@@ -49,6 +49,7 @@ static bool open_destination(struct feed *feed, struct error *error)
     feed->origin.journal = place->cursor.journal;
     feed->is_open = true;
     feed->begun_run = 0;
+    feed->diverged = false;
     *tail = (struct sink_tail){0};
     if (!feed->backend->open(feed->sink, &resume, tail, error))
         return false;
@@ -105,23 +106,44 @@ static bool catch_up(struct feed *feed, struct error *error)
             commit(feed, &feed->ahead, 0, error));
 }
 
-static bool judge_run(const struct feed *feed, uint64_t run, enum verdict *verdict,
+/* A journal that was restored from a copy, or cloned, has the id that the destination knows and
+ * another history. What it got since stands before the tail, though it was pushed after. */
+static bool has_diverged(const struct feed *feed, const struct reading *reading, uint64_t own_run)
+{
+    const struct sink_tail *tail = &feed->tail;
+    const struct piece *piece = &reading->content.piece;
+    struct position position = {piece->run.number, reading->sequence};
+    return tail->newest_run > own_run ||
+           (reading->type == READING_UPDATE && tail->pushed_at != 0 &&
+            !position_before(tail->written, position) && piece->pushed_at > tail->pushed_at);
+}
+
+static bool judge_run(struct feed *feed, const struct reading *reading, enum verdict *verdict,
                       struct error *error)
 {
     const struct sink_tail *tail = &feed->tail;
+    uint64_t run = reading->content.piece.run.number;
+    uint64_t own_run = map_view(feed->place->map, 0).end.run;
     *verdict = VERDICT_DELIVER;
     if (run > tail->newest_run)
         return true;
+    feed->diverged |= tail_is_ours(feed) && has_diverged(feed, reading, own_run);
     if (tail_is_ours(feed)) {
         /* This relay begins a run there only when it is done with all before. */
         if (run < tail->newest_run)
             *verdict = VERDICT_ALREADY_THERE;
         return true;
     }
-    if (map_view(feed->place->map, 0).end.run > tail->newest_run) {
+    if (own_run > tail->newest_run) {
         *verdict = VERDICT_DROP;
         return true;
     }
+    if (feed->diverged)
+        return failure(error, ERROR_SUPERSEDED,
+                       "the destination has updates of run %" PRIu64 " from host %s that this "
+                       "journal lacks, as after restoring or cloning the journal; restore a "
+                       "checkpoint and connect with start_step",
+                       tail->newest_run, tail->origin.host);
     return failure(error, ERROR_SUPERSEDED,
                    "host %s (journal %016" PRIx64 ") has taken the destination over with run "
                    "%" PRIu64 ", so this relay's run %" PRIu64 " must not write to it; start a "
@@ -215,7 +237,7 @@ static bool take_record(struct feed *feed, struct error *error)
     enum verdict verdict;
     if (is_due && feed->shipped_count == 0)
         feed->events.awaits(feed->events.context, piece->pushed_at);
-    if (!judge_run(feed, piece->run.number, &verdict, error)) {
+    if (!judge_run(feed, reading, &verdict, error)) {
         if (is_due)
             return false;
         verdict = VERDICT_DROP;

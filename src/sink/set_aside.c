@@ -154,7 +154,7 @@ static bool must_go(const struct layout *layout, const struct set_aside_request 
     if (!layout_read_manifest(layout->manifests, frame_files_of(&frame->name).manifest, &manifest,
                               &described, error))
         return false;
-    *goes = !described || manifest.run.number != request->run;
+    *goes = !described || manifest.run.number < request->run;
     return true;
 }
 

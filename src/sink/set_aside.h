@@ -8,7 +8,7 @@
 #include "sink/layout.h"
 
 struct set_aside_request {
-    uint64_t run; /* its own frames stay */
+    uint64_t run; /* its frames stay, and those of newer runs */
     int64_t first_step;
     unsigned kinds; /* bit 1 << kind */
     /* Also files without a flag. Leave it off once the run may have begun to write some. */

@@ -6,6 +6,7 @@ import time
 import pytest
 
 import steprelay
+from support.daemon import eventually
 from support.frames import flagged_frames, sparse_frame, table_for
 from support.training import connect, directory_sink, manifest, position, push_dense, push_sparse
 
@@ -110,7 +111,9 @@ def test_another_hosts_files_are_set_aside_and_the_chain_goes_on(make_daemon, tm
         relay.flush("delivered")
     last = position(manifest(tmp_path / "shared", "sparse_update_3"))
 
-    with connect(make_daemon("new", sinks=sinks).start(), start_step=1) as relay:
+    successor = make_daemon("new", sinks=sinks).start()
+    eventually(lambda: successor.sink()["destination_run"] == far_future)
+    with connect(successor, start_step=1) as relay:
         new = push_sparse(relay, [2], seed=1)
         relay.flush("delivered")
         assert relay.run == far_future + 1
