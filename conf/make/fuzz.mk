@@ -1,0 +1,49 @@
+# libFuzzer on the parsers, and ThreadSanitizer on the daemon.
+
+DEBIAN_fuzz += clang libclang-rt-dev llvm
+
+FUZZERS := $(patsubst tests/fuzz/fuzz_%.c,%,$(wildcard tests/fuzz/fuzz_*.c))
+FUZZ_WORK ?= $(BUILD)/work
+
+# Without FUZZ_SECONDS each makes a fixed number of runs from a fixed seed, which takes seconds.
+FUZZ_RUNS_config := 60000
+FUZZ_RUNS_frames := 200000
+FUZZ_RUNS_journal := 5000
+FUZZ_RUNS_protocol := 300000
+fuzz_length = $(if $(FUZZ_SECONDS),-max_total_time=$(FUZZ_SECONDS),-seed=1 -runs=$(FUZZ_RUNS_$(1)))
+
+FUZZ_WRAPS_config := open getpwnam_r getgrnam_r
+FUZZ_WRAPS_journal := fsync fdatasync
+
+.PHONY: fuzz $(FUZZERS:%=run-fuzzer-%)
+
+fuzz: | $(AFTER_DEPS) ## Fuzz the parsers briefly, or for FUZZ_SECONDS each; FUZZERS picks some
+	@$(MAKE) BUILD=$(BUILD)/fuzz CC=clang SANITIZE=address,undefined,fuzzer-no-link \
+		CFLAGS='-O1 -g' $(FUZZERS:%=run-fuzzer-%)
+
+# An input that fails stays in the work folder as crash-*: give it to the fuzzer to see it again.
+$(FUZZERS:%=run-fuzzer-%): run-fuzzer-%: $(BUILD)/fuzz_%
+	@rm -rf $(FUZZ_WORK)/$*/corpus && mkdir -p $(FUZZ_WORK)/$* && cd $(FUZZ_WORK)/$* && \
+	if $(abspath $<) $(call fuzz_length,$*) -max_len=4096 -timeout=60 corpus 2> log; \
+	then echo "fuzz_$*: $$(grep DONE log)"; \
+	else tail -n 60 log; echo "fuzz_$* failed in $$PWD"; exit 1; fi
+
+$(FUZZERS:%=$(BUILD)/fuzz_%): $(BUILD)/fuzz_%: $(BUILD)/obj/tests/fuzz/fuzz_%.o \
+		$(BUILD)/obj/tests/fuzz/fuzz.o $(BUILD)/core.a
+	$(call step,LINK) $(LINK) -fsanitize=fuzzer $(FUZZ_WRAPS_$*:%=-Wl,--wrap=%) $^ $(LIBS) -o $@
+
+# The daemon's own files are not in core.a.
+$(BUILD)/unit/test_outage: $(BUILD)/obj/src/daemon/outage.o
+
+# Load, reloads, steering, stops and a Kafka sink. Only the programs are instrumented, so Python
+# takes its binding from the ordinary build.
+THREAD_TESTS := $(addprefix tests/system/,test_relay.py test_steering.py test_reload.py \
+	test_misbehaving.py)
+DEBIAN_test-threads += $(DEBIAN_test-system) $(DEBIAN_fuzz)
+
+.PHONY: test-threads
+test-threads: python $(VENV)/test.ok ## Run some system tests on a daemon under ThreadSanitizer
+	@$(MAKE) BUILD=$(BUILD)/threads CC=clang SANITIZE=thread CFLAGS='-O1 -g' all
+	@TSAN_OPTIONS='halt_on_error=1 atexit_sleep_ms=0' \
+		STEPRELAY_BUILD=$(abspath $(BUILD))/threads PYTHONPATH=$(abspath $(BUILD))/python \
+		$(VENV)/bin/python -m pytest -m 'not unsanitized' $(PYTEST_FLAGS) $(or $(TESTS),$(THREAD_TESTS))
