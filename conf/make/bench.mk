@@ -1,0 +1,17 @@
+# The benchmark. docs/performance.md describes it.
+
+DEBIAN_bench += $(DEBIAN_test-system) libestr0 libfastjson4 liblognorm5
+
+BENCH_TOOLS := $(BUILD)/bench
+
+.PHONY: bench
+
+bench: $(RUN_PYTHON_NEEDS) $(VENV)/bench.ok $(BENCH_TOOLS)/bare_kafka.so $(BENCH_TOOLS)/rsyslog/ok ## Run the benchmark, with the options in BENCH_FLAGS
+	@OPENBLAS_NUM_THREADS=1 $(RUN_PYTHON) tests/bench/run.py $(BENCH_FLAGS)
+
+$(BENCH_TOOLS)/bare_kafka.so: $(BUILD)/obj/tests/bench/bare_kafka.o
+	$(call step,LINK) $(LINK) -shared $^ $(LIBS) -o $@
+
+# Only unpacked: installed, it would take over the machine's logging.
+$(BENCH_TOOLS)/rsyslog/ok: | $(AFTER_DEPS)
+	$(call unpack,rsyslog rsyslog-kafka)

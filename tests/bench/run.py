@@ -1,0 +1,61 @@
+"""Measures steprelay against its limits and its alternatives. See docs/performance.md."""
+
+import argparse
+import importlib
+import json
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+sys.path[:1] = [str(ROOT / "tests"), str(ROOT / "docs/examples")]
+
+from bench.harness import Bench  # noqa: E402
+from bench.plot import draw  # noqa: E402
+from bench.workloads import SHAPES, Workload  # noqa: E402
+from support.daemon import BUILD  # noqa: E402
+
+# The parts that need no broker come first, so that none is running beside them.
+PARTS = {
+    "push": "push_cost",
+    "durable": "push_cost",
+    "directory": "delivery",
+    "neighbours": "neighbours",
+    "growth": "footprint",
+    "training": "training_loop",
+    "kafka": "delivery",
+    "latency": "delivery",
+    "inline": "push_cost",
+    "idle": "footprint",
+    "memory": "footprint",
+}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS, metavar="PART")
+    parser.add_argument("--workloads", nargs="+", choices=SHAPES, default=SHAPES)
+    parser.add_argument("--scale", type=float, default=1, help="multiplies the number of rounds")
+    parser.add_argument("--dir", default=BUILD, help="on the disk to measure; needs 25 GiB")
+    parser.epilog = "The parts are " + ", ".join(PARTS) + "."
+    options = parser.parse_args()
+
+    with tempfile.TemporaryDirectory(prefix="scratch-", dir=options.dir) as home:
+        bench = Bench(home, [Workload(name) for name in options.workloads], options.scale)
+        with bench.cleanup:
+            for part in (part for part in PARTS if part in options.only):
+                began = time.monotonic()
+                getattr(importlib.import_module(f"bench.{PARTS[part]}"), f"run_{part}")(bench)
+                print(f"({part} took {time.monotonic() - began:.0f} s)", flush=True)
+
+    results = BUILD / "bench"
+    (results / "results.md").write_text(bench.report.table() + "\n")
+    (results / "results.json").write_text(json.dumps(bench.report.rows, indent=1))
+    if any(row["target"] for row in bench.report.rows):
+        draw(bench.report.rows, results / "results.png")
+    print(f"The table and its plot are in {results}.")
+
+
+if __name__ == "__main__":
+    main()
