@@ -179,7 +179,8 @@ static bool queue_frame(struct kafka_sink *sink, const struct split *split,
         .frame = copy,
         .frame_bytes = frame->size,
         .header = manifest_encode(&manifest, &split->part),
-        .mark = {manifest_position(&manifest), split->end, split->end == split->total},
+        .mark = {manifest_position(&manifest), manifest.pushed_at, split->end,
+                 split->end == split->total},
         .indivisible = split->end - split->first <= 1 || sink->limits.compacted,
     };
     frame_name_print(&manifest.name, record.key);
@@ -191,7 +192,8 @@ static bool put(void *instance, const struct update *update, const struct manife
 {
     struct kafka_sink *sink = instance;
     struct position position = manifest_position(manifest);
-    bool begun = position_equal(position, sink->held.position);
+    bool begun = position_equal(position, sink->held.position) &&
+                 manifest->pushed_at == sink->held.pushed_at;
     if (position_before(position, sink->held.position) || (begun && sink->held.whole)) {
         sink->outcome.progress.confirmed++;
         return true;

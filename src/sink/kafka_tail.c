@@ -100,8 +100,10 @@ static bool advance(struct kafka_mark *mark, const struct manifest *manifest, in
     if (position_before(position, mark->position))
         return false;
     /* Earlier parts lie before the records read, unless the topic was made anew in between. */
-    if (!position_equal(position, mark->position))
-        *mark = (struct kafka_mark){position, offset > 0 ? manifest->part.first : 0, false};
+    if (!position_equal(position, mark->position) || manifest->pushed_at != mark->pushed_at)
+        *mark = (struct kafka_mark){.position = position,
+                                    .pushed_at = manifest->pushed_at,
+                                    .units = offset > 0 ? manifest->part.first : 0};
     if (manifest->part.first <= mark->units)
         mark->units = max_u64(mark->units, manifest->part.end);
     mark->whole = mark->units == manifest->part.total;
@@ -121,6 +123,7 @@ static void conclude(const struct scan *scan, uint64_t journal)
         if (advance(&newest, manifest, offset))
             tail->all = (struct sink_tail){
                 .written = newest.whole ? newest.position : manifest->previous,
+                .pushed_at = manifest->pushed_at,
                 .newest_run = manifest->run.number,
                 .origin = manifest->origin,
             };

@@ -6,7 +6,8 @@
 /* How far the writing of an update got. Zeros are before everything. */
 struct kafka_mark {
     struct position position;
-    uint64_t units; /* written without a hole, from the first */
+    uint64_t pushed_at; /* tells it from another that a restored journal gave the same position */
+    uint64_t units;     /* written without a hole, from the first */
     bool whole;
 };
 

@@ -162,9 +162,12 @@ class Trainer:
         done = threading.Event()
 
         def train():
-            sizes = itertools.cycle(rows)
-            while not done.wait(0.02):
-                self.push(3, rows=next(sizes), tables=2)
+            for turn, size in enumerate(itertools.cycle(rows), 1):
+                if done.wait(0.02):
+                    return
+                self.push(3, rows=size, tables=2)
+                if turn % 50 == 0:  # or a slow machine would face an ever longer backlog
+                    self.relay.flush("delivered")
 
         with ThreadPoolExecutor() as pool:
             training = pool.submit(train)

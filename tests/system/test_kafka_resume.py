@@ -4,9 +4,14 @@ import shutil
 
 import pytest
 
-from support.broker import Record, Trainer, assert_holds_rows, new_topic
+from support.broker import Record, Trainer, assert_holds_rows, await_error, new_topic
 from support.daemon import eventually
 from support.frames import flagged_frames, sparse_frame
+
+
+def roll_back(daemon, copy):
+    shutil.rmtree(daemon.journal)
+    shutil.copytree(copy, daemon.journal)
 
 
 def test_both_sinks_get_every_update_once_through_kills(make_daemon, broker, tmp_path):
@@ -69,8 +74,7 @@ def test_a_cursor_that_is_behind_the_topic_repeats_nothing(make_daemon, broker, 
         "records without a header": [Record("dense_update_1", b"frame", None)] * 8,
     }[late]
     broker.append(topic, strays)
-    shutil.rmtree(daemon.journal)
-    shutil.copytree(tmp_path / "before", daemon.journal)
+    roll_back(daemon, tmp_path / "before")
     daemon.start().cli("sink", "resume", "ctr", "serving", check=False)
     with Trainer(daemon) as successor:
         successor.step = trainer.step
@@ -79,6 +83,41 @@ def test_a_cursor_that_is_behind_the_topic_repeats_nothing(make_daemon, broker, 
     records = broker.records(topic)
     assert records[:-1] == written + strays
     assert_holds_rows(written + records[-1:], {**trainer.updates, **successor.updates})
+
+
+@pytest.mark.parametrize("lost_records", [None, 1], ids=["whole updates", "a first part"])
+def test_a_restored_journal_has_nothing_confirmed_unwritten(
+    make_daemon, broker, tmp_path, lost_records
+):
+    """The journal gives new updates positions that the topic already holds."""
+    topic, elsewhere = broker.create_topic(), new_topic()
+    sink = broker.sink(elsewhere, max_message_bytes="1KiB")
+    daemon = make_daemon(sinks={"serving": sink}).start()
+    with Trainer(daemon, start_step=0) as trainer:
+        trainer.deliver(2)
+    daemon.stop()
+    shutil.copytree(daemon.journal, tmp_path / "copy")
+    with Trainer(daemon.start()) as lost:
+        lost.step = 2
+        lost.deliver(2, rows=100)
+    daemon.stop()
+    records = broker.records(elsewhere)
+    earlier = records[:2] + records[2:][:lost_records]
+    broker.append(topic, earlier)
+    sink["topic"] = topic
+    roll_back(daemon, tmp_path / "copy")
+
+    with Trainer(daemon.start(), seed=1) as restored:
+        restored.step = 2
+        restored.push(3, rows=100)
+        if lost_records:
+            restored.deliver()
+    if not lost_records:
+        await_error(daemon, "blocked", "start_step")
+        assert broker.records(topic) == earlier
+        with Trainer(daemon, seed=2, start_step=2) as restored:
+            restored.deliver()
+    assert_holds_rows(broker.records(topic)[len(earlier) :], restored.updates)
 
 
 def test_a_topic_that_easyrec_wrote_is_continued(make_daemon, broker):
