@@ -53,6 +53,7 @@ def test_a_reload_under_load_takes_a_good_file_and_fails_on_a_bad_one(machine):
         assert machine.run("systemctl reload steprelay", check=False).returncode != 0
         priority, _ = await_log(machine, f"{CONFIG}:1", "streems")
         assert priority == 3
+        await_log(machine, "event=reload_rejected")
         trainer.await_progress()
         assert list(sinks_of(machine)) == ["files"]
 
