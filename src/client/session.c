@@ -31,8 +31,11 @@ bool session_is_down(const struct session *session)
 
 static void end_connection(struct session *session, const struct error *cause)
 {
+    /* A daemon that has no room for a reconnect has not refused what is queued. */
+    bool is_crowded =
+        cause->kind == ERROR_LIMIT && session->welcome_count > 0 && !session->connection.welcomed;
     disconnect(session);
-    if (cause->kind == ERROR_STOPPING || cause->kind == ERROR_SYSTEM ||
+    if (is_crowded || cause->kind == ERROR_STOPPING || cause->kind == ERROR_SYSTEM ||
         cause->kind == ERROR_TIMEOUT) {
         session->outage = *cause;
         error_add_context(&session->outage, "lost the daemon at %s", session->path);

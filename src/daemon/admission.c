@@ -11,7 +11,8 @@ bool admission_check_access(const struct trainer *trainer, struct error *error)
     const struct stream *stream = trainer->stream;
     return stream->config
                ? peer_may_write(&trainer->connection->peer, stream->config, stream->name, error)
-               : roster_refuse_unknown(stream->daemon, stream->name, error);
+               : roster_refuse_unknown(stream->daemon, &trainer->connection->peer, stream->name,
+                                       error);
 }
 
 static bool refuse_older(const struct stream *stream, uint64_t run, struct error *error)

@@ -4,6 +4,7 @@
 #include <libgen.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/eventfd.h>
 #include <sys/un.h>
 #include <systemd/sd-daemon.h>
 #include <unistd.h>
@@ -15,6 +16,35 @@
 enum {
     ACCEPTS_AT_A_TIME = 64
 };
+
+static int open_spare(void)
+{
+    return eventfd(0, EFD_CLOEXEC);
+}
+
+/* Out of descriptors, the spare one makes room to tell a client so. */
+static bool turn_away(struct listener *listener)
+{
+    struct error reason;
+    struct bytes refusal = {0};
+    if (listener->spare_fd < 0)
+        return false;
+    close(listener->spare_fd);
+    int fd = accept4(listener->fd, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC);
+    bool can_go_on = fd >= 0 || errno == EAGAIN;
+    if (fd >= 0) {
+        error_set(&reason, ERROR_LIMIT,
+                  "the daemon is at its limit of open files; close some connections, or raise that "
+                  "limit (LimitNOFILE)");
+        refusal_encode(0, &reason, &refusal);
+        (void)send(fd, refusal.data, refusal.size, MSG_DONTWAIT | MSG_NOSIGNAL);
+        listener->daemon->refusals[ERROR_LIMIT]++;
+        bytes_free(&refusal);
+        close(fd);
+    }
+    listener->spare_fd = open_spare();
+    return can_go_on;
+}
 
 static void on_acceptable(uv_poll_t *poll, int status, int events)
 {
@@ -30,18 +60,24 @@ static void on_acceptable(uv_poll_t *poll, int status, int events)
         }
         if (errno == EAGAIN || errno == EINTR || errno == ECONNABORTED)
             return;
-        /* Clients wait in the backlog meanwhile. Polling on would only spin. */
         if (!listener->logged_starvation)
-            log_event(LEVEL_ERROR, "accept_failed", LOG_TEXT("error", strerror(errno)),
-                      LOG_TEXT("note", "clients wait; raise the daemon's limit of open files"));
-        listener->starved = listener->logged_starvation = true;
-        uv_poll_stop(poll);
+            log_event(
+                LEVEL_ERROR, "accept_failed", LOG_TEXT("error", strerror(errno)),
+                LOG_TEXT("note", "clients are refused; raise the daemon's limit of open files"));
+        listener->logged_starvation = true;
+        if (!turn_away(listener)) {
+            /* Clients wait in the backlog meanwhile. Polling on would only spin. */
+            listener->starved = true;
+            uv_poll_stop(poll);
+        }
         return;
     }
 }
 
 void listener_resume(struct listener *listener)
 {
+    if (listener->spare_fd < 0)
+        listener->spare_fd = open_spare();
     if (listener->starved && listener->fd >= 0)
         uv_poll_start(&listener->poll, UV_READABLE, on_acceptable);
     listener->starved = false;
@@ -113,7 +149,7 @@ static bool adopt_systemds(struct listener *listener, int count, struct error *e
 
 bool listener_open(struct listener *listener, struct daemon *daemon, struct error *error)
 {
-    *listener = (struct listener){.daemon = daemon, .fd = -1};
+    *listener = (struct listener){.daemon = daemon, .fd = -1, .spare_fd = open_spare()};
     int passed = sd_listen_fds(1);
     if (passed > 0 ? !adopt_systemds(listener, passed, error) : !bind_own(listener, error)) {
         if (error->os_code == EACCES || error->os_code == EROFS)

@@ -7,6 +7,7 @@ struct listener {
     struct daemon *daemon;
     uv_poll_t poll;
     int fd;
+    int spare_fd;
     char *own_path; /* NULL if the socket is systemd's */
     bool starved;   /* of descriptors: it rests until listener_resume */
     bool logged_starvation;

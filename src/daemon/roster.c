@@ -21,19 +21,22 @@ struct stream *roster_find(const struct daemon *daemon, const char *name)
     return stream && stream->config ? stream : NULL;
 }
 
-bool roster_refuse_unknown(const struct daemon *daemon, const char *name, struct error *error)
+bool roster_refuse_unknown(const struct daemon *daemon, const struct peer *peer, const char *name,
+                           struct error *error)
 {
     const struct config *config = daemon->config;
     char names[400] = "";
-    for (size_t i = 0; i < config->stream_count; i++) {
+    for (size_t i = 0; peer && i < config->stream_count; i++) {
+        const struct stream_config *stream = &config->streams[i];
         size_t used = strlen(names);
-        text_format(names + used, sizeof names - used, "%s%s", i > 0 ? ", " : "",
-                    config->streams[i].name);
+        if (peer_is_operator(peer) || peer_may_write(peer, stream, stream->name, error))
+            text_format(names + used, sizeof names - used, "%s%s, ", used ? "" : "use one of ",
+                        stream->name);
     }
-    return failure(error, ERROR_UNKNOWN_STREAM,
-                   "stream \"%s\" is unknown; use one of %s, or add it under `streams` in %s and "
-                   "reload the daemon",
-                   name, names, config->file);
+    return failure(
+        error, ERROR_UNKNOWN_STREAM,
+        "stream \"%s\" is unknown; %s%sadd it under `streams` in %s and reload the daemon", name,
+        names, names[0] ? "or " : "", config->file);
 }
 
 /* Two patterns can meet for some names only, which no check of the file can foresee. */
@@ -59,7 +62,7 @@ static struct stream_config *resolve(const struct daemon *daemon, const char *na
 {
     const struct stream_config *found = config_find_stream(daemon->config, name);
     if (!found) {
-        (void)roster_refuse_unknown(daemon, name, error);
+        (void)roster_refuse_unknown(daemon, NULL, name, error);
         return NULL;
     }
     struct stream_config *config = stream_config_resolve(found, name);

@@ -2,6 +2,7 @@
  * those that only a journal on disk remembers. */
 #pragma once
 
+#include "daemon/peer.h"
 #include "daemon/stream.h"
 
 /* Both block, so they are for the start. The lock is on the journals' directory. */
@@ -16,7 +17,9 @@ void roster_apply_config(struct daemon *daemon);
 struct stream *roster_find(const struct daemon *daemon, const char *name);
 /* Opens the stream if a pattern takes its name. */
 struct stream *roster_admit(struct daemon *daemon, const char *name, struct error *error);
-bool roster_refuse_unknown(const struct daemon *daemon, const char *name, struct error *error);
+/* It lists the streams that `peer`, which may be NULL, could write. */
+bool roster_refuse_unknown(const struct daemon *daemon, const struct peer *peer, const char *name,
+                           struct error *error);
 
 #define for_each_configured_stream(stream, daemon)                                                 \
     TAILQ_FOREACH(stream, &(daemon)->streams, link)                                                \

@@ -90,8 +90,10 @@ json_object *status_report(const struct daemon *daemon, const struct peer *peer)
     json_add_seconds(report, "uptime_seconds", clock_steady() - daemon->started_at);
     json_add_bool(report, "stopping", daemon->stopping);
     json_add_count(report, "connections", daemon->connection_count);
+    const char *config_error =
+        peer_is_operator(peer) ? daemon->config_error.text : "the last reload was rejected";
     json_add_text(report, "config_error",
-                  daemon->config_error.kind == ERROR_NONE ? NULL : daemon->config_error.text);
+                  daemon->config_error.kind == ERROR_NONE ? NULL : config_error);
     json_object *streams = json_add_object(report, "streams");
     for_each_configured_stream(stream, daemon) {
         if (!peer_is_operator(peer) && !peer_may_write(peer, stream->config, stream->name, &denied))

@@ -215,7 +215,7 @@ bool trainer_greet(struct connection *connection, struct scanner body, struct er
     /* Access comes first, so that a stranger cannot use up the streams that patterns may open. */
     const struct stream_config *config = config_find_stream(daemon->config, hello.stream);
     if (!config)
-        return roster_refuse_unknown(daemon, hello.stream, error);
+        return roster_refuse_unknown(daemon, &connection->peer, hello.stream, error);
     bool admitted = peer_may_write(&connection->peer, config, hello.stream, error) &&
                     (stream = roster_admit(daemon, hello.stream, error));
     if (stream) {

@@ -177,6 +177,8 @@ static void read_history(struct reading *reading, json_object *root, struct mani
     json_object *origin = member(reading, root, "origin", json_type_object);
     text_copy(manifest->origin.host, sizeof manifest->origin.host,
               read_text(reading, origin, "host"));
+    if (!text_is_utf8(manifest->origin.host))
+        text_copy(manifest->origin.host, sizeof manifest->origin.host, "(not UTF-8)");
     manifest->origin.journal = read_hex(reading, origin, "journal");
 }
 
