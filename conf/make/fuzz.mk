@@ -39,11 +39,19 @@ $(BUILD)/unit/test_outage: $(BUILD)/obj/src/daemon/outage.o
 # takes its binding from the ordinary build.
 THREAD_TESTS := $(addprefix tests/system/,test_relay.py test_steering.py test_reload.py \
 	test_misbehaving.py)
+# Reports go to files, so that those of a daemon that a test kills count too.
+RACES := $(abspath $(BUILD))/threads/race
 DEBIAN_test-threads += $(DEBIAN_test-system) $(DEBIAN_fuzz)
 
 .PHONY: test-threads
 test-threads: python $(VENV)/test.ok ## Run some system tests on a daemon under ThreadSanitizer
 	@$(MAKE) BUILD=$(BUILD)/threads CC=clang SANITIZE=thread CFLAGS='-O1 -g' all
-	@TSAN_OPTIONS='halt_on_error=1 atexit_sleep_ms=0' \
+	@rm -f $(RACES).*
+	@TSAN_OPTIONS='atexit_sleep_ms=0 log_path=$(RACES) suppressions=$(abspath tests/fuzz/threads.supp)' \
 		STEPRELAY_BUILD=$(abspath $(BUILD))/threads PYTHONPATH=$(abspath $(BUILD))/python \
-		$(VENV)/bin/python -m pytest -m 'not unsanitized' $(PYTEST_FLAGS) $(or $(TESTS),$(THREAD_TESTS))
+		$(VENV)/bin/python -m pytest -m 'not unsanitized' $(PYTEST_FLAGS) \
+		$(or $(TESTS),$(THREAD_TESTS)); passed=$$?; ! grep -hs '' $(RACES).* && exit $$passed
+
+ifeq ($(SANITIZE),thread)
+$(BUILD)/steprelayd: $(BUILD)/obj/tests/fuzz/c11_threads.o
+endif

@@ -219,9 +219,9 @@ void fuzz_make_seeds(void)
     segment_name_print((struct segment_name){split, map.id}, name);
     add_file(&journal, name, writer.end - split);
     repair_records(&journal); /* which moves them to JOURNAL_ID */
-    for (uint8_t options = 0; options <= (REPAIR_RECORDS | REPAIR_CURSOR); options++) {
+    for (int options = 0; options <= (REPAIR_RECORDS | REPAIR_CURSOR); options++) {
         struct bytes seed = {0};
-        bytes_put_u8(&seed, options);
+        bytes_put_u8(&seed, (uint8_t)options);
         bytes_put_u16(&seed, (uint16_t)(split / RECORD_ALIGNMENT));
         add_file(&seed, "sink.cursor", CURSOR_INPUT_BYTES);
         bytes_put(&seed, journal.data, journal.size);

@@ -1,0 +1,157 @@
+#include <string.h>
+
+#include "base/checksum.h"
+#include "history.h"
+#include "samples.h"
+#include "suite.h"
+
+static struct error error;
+
+START_TEST(every_history_reads_back_across_segments_and_restarts)
+{
+    sample_seed((uint64_t)_i);
+    for (int life = 0; life < 6; life++) {
+        history_commit_groups(1 + (unsigned)sample_below(8), sample_below(4000));
+        history_expect_memory(history.count);
+        if (sample_below(2))
+            ck_assert(writer_finish(&history.writer, &error));
+        history_reopen();
+        history_expect_memory(history.count);
+        size_t first = sample_below(history.count);
+        ck_assert_uint_eq(history_read(first).intact, history.count - first);
+    }
+    ck_assert_uint_eq(history_read(0).damages, 0);
+}
+END_TEST
+
+START_TEST(readers_see_nothing_before_the_commit)
+{
+    history_commit_groups(1, UINT64_MAX);
+    history_append();
+    ck_assert_uint_eq(history_read(0).intact, history.count - 1);
+    ck_assert(writer_commit(&history.writer, &error));
+    ck_assert_uint_eq(history_read(0).intact, history.count);
+}
+END_TEST
+
+START_TEST(a_group_that_failed_counts_for_nothing)
+{
+    history_commit_groups(2, UINT64_MAX);
+    size_t committed = history.count;
+    history_append();
+    history_append();
+    history.count = committed;
+    history_commit_groups(1, UINT64_MAX);
+    history_reopen();
+    ck_assert_uint_eq(history_read(0).intact, history.count);
+    history_expect_memory(history.count);
+}
+END_TEST
+
+START_TEST(the_memory_outlives_its_segments_and_their_files_are_reused)
+{
+    for (int round = 0; round < 20; round++) {
+        history_commit_groups(3, UINT64_MAX);
+        struct segment_name old = history.writer.segment.name;
+        ck_assert(writer_prepare(&history.writer, 0, &error));
+        map_drop_oldest(&history.map);
+        history.writer.spare_bytes = 0; /* else the ballast is larger than these segments */
+        ck_assert(writer_retire(&history.writer, old, MIB, &error));
+    }
+    history_reopen();
+    ck_assert_uint_gt(history.recovery.surplus_bytes, 0);
+    ck_assert_uint_eq(history.map.count, 1);
+    history_expect_memory(history.count);
+}
+END_TEST
+
+START_TEST(a_header_is_valid_only_at_its_own_place)
+{
+    struct record_header header = {RECORD_PIECE, true, 7, 64, 100, 800, 1, 2};
+    struct record_header read;
+    uint8_t data[RECORD_HEADER_BYTES];
+    record_header_encode(&header, 5, 128, data);
+    ck_assert(record_header_decode(data, 5, 128, &read));
+    ck_assert_uint_eq(record_bytes(&read), 64 + 104 + 800);
+    ck_assert_uint_eq(record_sequence_before(&read), 6);
+    ck_assert(!record_header_decode(data, 5, 136, &read));
+    ck_assert(!record_header_decode(data, 7, 128, &read));
+}
+END_TEST
+
+START_TEST(a_later_version_is_refused_and_left_as_it_is)
+{
+    struct bytes file = {0};
+    struct bytes after = {0};
+    struct journal_map map;
+    struct journal_writer writer;
+    history_commit_groups(1, UINT64_MAX);
+    history_load_segment(0, &file);
+    store_le(file.data + 12, JOURNAL_VERSION + 1, 4);
+    store_le(file.data + 24, checksum_of(file.data, 24, 0), 8);
+    history_store_segment(0, file.data, file.size);
+    map_init(&map, history.folder);
+    writer_init(&writer, &map);
+    ck_assert(!writer_open(&writer, &history.recovery, &error));
+    expect_error(&error, ERROR_FORMAT, "run the release that wrote it");
+    history_load_segment(0, &after);
+    expect_same_bytes(&after, &file);
+    writer_free(&writer);
+    map_free(&map);
+    bytes_free(&file);
+    bytes_free(&after);
+}
+END_TEST
+
+START_TEST(only_exact_names_are_segments)
+{
+    static const char *const others[] = {"",
+                                         "spare",
+                                         "0-1.segment",
+                                         "0000000000000008-0000000000000001.segment~",
+                                         "0000000000000003-0000000000000001.segment",
+                                         "fffffffffffffff8-0000000000000001.segment"};
+    struct segment_name name;
+    for (size_t i = 0; i < COUNT_OF(others); i++)
+        ck_assert_msg(!segment_name_parse(others[i], &name), "%s", others[i]);
+    ck_assert(segment_name_parse("00000000000000a8-0000000000000001.segment", &name));
+    ck_assert(name.base == 0xa8 && name.journal == 1);
+}
+END_TEST
+
+START_TEST(the_least_recent_client_is_forgotten_first)
+{
+    struct memory memory;
+    struct update update = {.kind = KIND_DENSE};
+    memory_init(&memory);
+    for (uint64_t client = 1; client <= MEMORY_MAX_CLIENTS + 1; client++) {
+        ck_assert(memory_add_piece(&memory, &(struct piece){.client = client, .number = 1}, &update,
+                                   &error));
+        update.step++;
+        ck_assert(memory_add_piece(&memory, &(struct piece){.client = 1, .number = client}, &update,
+                                   &error));
+        update.step++;
+    }
+    ck_assert_uint_eq(memory_client_number(&memory, 1), MEMORY_MAX_CLIENTS + 1);
+    ck_assert_uint_eq(memory_client_number(&memory, 2), 0);
+    ck_assert_uint_eq(memory_client_number(&memory, 3), 1);
+    memory_free(&memory);
+}
+END_TEST
+
+Suite *test_suite(void)
+{
+    Suite *suite = suite_create("journal");
+    TCase *tests = tcase_create("journal");
+    tcase_add_checked_fixture(tests, history_begin, history_end);
+    tcase_add_loop_test(tests, every_history_reads_back_across_segments_and_restarts, 0, 20);
+    tcase_add_test(tests, readers_see_nothing_before_the_commit);
+    tcase_add_test(tests, a_group_that_failed_counts_for_nothing);
+    tcase_add_test(tests, the_memory_outlives_its_segments_and_their_files_are_reused);
+    tcase_add_test(tests, a_header_is_valid_only_at_its_own_place);
+    tcase_add_test(tests, a_later_version_is_refused_and_left_as_it_is);
+    tcase_add_test(tests, only_exact_names_are_segments);
+    tcase_add_test(tests, the_least_recent_client_is_forgotten_first);
+    suite_add_tcase(suite, tests);
+    return suite;
+}

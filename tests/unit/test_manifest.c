@@ -1,0 +1,173 @@
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/text.h"
+#include "format/easyrec.h"
+#include "format/manifest.h"
+#include "samples.h"
+#include "suite.h"
+
+#define HISTORY "\"run\":9,\"origin\":{\"host\":\"h\",\"journal\":\"0000000000000001\"}"
+
+static struct error error;
+
+static struct manifest draw_manifest(const struct update *update)
+{
+    struct manifest manifest = {.origin.host = "a \"host\"",
+                                .name = {&easyrec_format, update->kind, update->step}};
+    manifest.run.number = 1 + sample_below(RUN_MAX - 1);
+    manifest.run.start_step = (int64_t)sample_below(3) - 1;
+    manifest.run.start_run = sample_below(3);
+    manifest.sequence = 1 + sample_below(INT64_MAX);
+    manifest.previous.run = sample_below(3);
+    manifest.previous.sequence = manifest.previous.run * 7;
+    manifest.gap.reason = (enum gap_reason)sample_below(GAP_REASON_COUNT);
+    manifest.gap.first_sequence = manifest.gap.reason * UINT64_C(2);
+    manifest.gap.last_sequence = manifest.gap.reason * UINT64_C(3);
+    manifest.origin.journal = sample_bits();
+    manifest.pushed_at = sample_below(INT64_MAX);
+    manifest.part = (struct part_range){sample_below(3), 3, 4};
+    manifest.frame_bytes = sample_below(UPDATE_MAX_BYTES);
+    manifest.frame_checksum = sample_bits();
+    return manifest;
+}
+
+static bool same_manifest(const struct manifest *a, const struct manifest *b)
+{
+    return memcmp(&a->run, &b->run, sizeof a->run) == 0 && a->sequence == b->sequence &&
+           position_equal(a->previous, b->previous) && a->gap.reason == b->gap.reason &&
+           a->gap.first_sequence == b->gap.first_sequence &&
+           a->gap.last_sequence == b->gap.last_sequence &&
+           strcmp(a->origin.host, b->origin.host) == 0 && a->origin.journal == b->origin.journal &&
+           a->pushed_at == b->pushed_at && a->name.format == b->name.format &&
+           a->name.kind == b->name.kind && a->name.step == b->name.step &&
+           memcmp(&a->part, &b->part, sizeof a->part) == 0 && a->frame_bytes == b->frame_bytes &&
+           a->frame_checksum == b->frame_checksum;
+}
+
+START_TEST(random_manifests_round_trip_without_their_empty_tables)
+{
+    static struct sample sample;
+    for (uint64_t seed = 0; seed < 1000; seed++) {
+        struct manifest read;
+        struct update content;
+        sample_seed(seed);
+        sample_draw(&sample, seed % 2 ? KIND_SPARSE : KIND_DENSE, (int64_t)sample_below(INT64_MAX));
+        struct manifest manifest = draw_manifest(&sample.update);
+        char *text = manifest_encode(&manifest, &sample.update);
+        ck_assert_msg(manifest_decode(text, strlen(text), &read, &content, &error), "%s", text);
+        ck_assert_msg(same_manifest(&read, &manifest), "%s", text);
+        uint32_t kept = 0;
+        for (uint32_t i = 0; i < sample.update.entry_count; i++) {
+            if (entry_is_empty(&sample.entries[i]))
+                continue;
+            ck_assert_uint_lt(kept, content.entry_count);
+            expect_same_entry(&content.entries[kept++], &sample.entries[i]);
+        }
+        ck_assert_uint_eq(kept, content.entry_count);
+        update_free(&content);
+        ck_assert(!manifest_decode(text, sample_below(strlen(text)), &read, &content, &error));
+        ck_assert_int_eq(error.kind, ERROR_DAMAGED);
+        free(text);
+    }
+}
+END_TEST
+
+static size_t text_size(const struct manifest *manifest, struct entry *entries, uint32_t count)
+{
+    char *text =
+        manifest_encode(manifest, &(struct update){KIND_SPARSE, INT64_MAX, count, entries});
+    size_t size = strlen(text);
+    free(text);
+    return size;
+}
+
+/* A control character takes six bytes in JSON. */
+START_TEST(the_bounds_hold_for_the_longest_values)
+{
+    const uint64_t most = UINT64_MAX;
+    struct manifest manifest = {{most, INT64_MAX, most},
+                                most,
+                                {most, most},
+                                {GAP_NONE, most, most},
+                                .pushed_at = most,
+                                .name = {&easyrec_format, KIND_SPARSE, INT64_MAX},
+                                .part = {most, most, most},
+                                .frame_bytes = most};
+    for (size_t length = 0; length < ORIGIN_HOST_BYTES; length++) {
+        memset(manifest.origin.host, 1, length);
+        for (unsigned reason = 0; reason < GAP_REASON_COUNT; reason++) {
+            manifest.gap.reason = reason;
+            ck_assert_uint_le(text_size(&manifest, NULL, 0), manifest_base_bound(&manifest));
+        }
+    }
+    char name[ENTRY_MAX_NAME_BYTES + 1] = "";
+    for (size_t length = 0; length <= ENTRY_MAX_NAME_BYTES; length++) {
+        struct entry entry = {
+            .id = INT64_MAX, .name = memset(name, 1, length), TYPE_INT64, TYPE_FLOAT8_E4M3};
+        memset(entry.shape, 0xFF, sizeof entry.shape);
+        for (; entry.dimensions <= ENTRY_MAX_DIMENSIONS; entry.dimensions++) {
+            struct entry two[] = {entry, entry};
+            ck_assert_uint_le(text_size(&manifest, two, 2) - text_size(&manifest, two, 1),
+                              manifest_entry_bound(&entry));
+        }
+    }
+}
+END_TEST
+
+static const struct {
+    const char *text;
+    enum error_kind kind;
+    const char *words;
+} bad_texts[] = {
+    {"", ERROR_DAMAGED, "0 bytes"},
+    {"[1]", ERROR_DAMAGED, "not a JSON object"},
+    {"{" HISTORY "}", ERROR_DAMAGED, "\"version\""},
+    {"{\"version\":2}", ERROR_FORMAT, "upgrade"},
+    {"{\"version\":1,\"run\":9}", ERROR_DAMAGED, "\"origin\""},
+    {"{\"version\":1,\"run\":1e3}", ERROR_DAMAGED, "\"run\""},
+    {"{\"version\":1,\"start_step\":-4," HISTORY "}", ERROR_DAMAGED, "\"start_step\""},
+    {"{\"version\":1,\"sequence\":1," HISTORY "}", ERROR_DAMAGED, "\"kind\""},
+};
+
+START_TEST(a_bad_manifest_names_its_field)
+{
+    struct manifest read;
+    ck_assert(
+        !manifest_decode(bad_texts[_i].text, strlen(bad_texts[_i].text), &read, NULL, &error));
+    expect_error(&error, bad_texts[_i].kind, bad_texts[_i].words);
+}
+END_TEST
+
+START_TEST(fields_from_a_later_release_are_ignored)
+{
+    static const char text[] = "{\"version\":1,\"later\":[{}]," HISTORY "}";
+    struct manifest read;
+    ck_assert(manifest_decode(text, strlen(text), &read, NULL, &error));
+    ck_assert(read.run.number == 9 && read.run.start_step == NO_STEP && read.sequence == 0);
+}
+END_TEST
+
+/* The host goes into errors, and so into status and replies, which must be UTF-8. */
+START_TEST(a_host_that_is_not_utf8_does_not_get_through)
+{
+    static const char text[] = "{\"version\":1,\"run\":9,\"origin\":{\"host\":\"h\xff\","
+                               "\"journal\":\"0000000000000001\"}}";
+    struct manifest read;
+    ck_assert(!manifest_decode(text, strlen(text), &read, NULL, &error) ||
+              text_is_utf8(read.origin.host));
+}
+END_TEST
+
+Suite *test_suite(void)
+{
+    Suite *suite = suite_create("manifest");
+    TCase *tests = tcase_create("manifest");
+    tcase_add_test(tests, random_manifests_round_trip_without_their_empty_tables);
+    tcase_add_test(tests, the_bounds_hold_for_the_longest_values);
+    tcase_add_loop_test(tests, a_bad_manifest_names_its_field, 0, COUNT_OF(bad_texts));
+    tcase_add_test(tests, fields_from_a_later_release_are_ignored);
+    tcase_add_test(tests, a_host_that_is_not_utf8_does_not_get_through);
+    suite_add_tcase(suite, tests);
+    return suite;
+}
