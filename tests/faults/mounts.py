@@ -76,11 +76,15 @@ class Fuse(Bind):
     @contextlib.contextmanager
     def holding_open_of(self, name):
         """A lease stalls bindfs inside the call that opens `name`. Yields a wait for that."""
-        (self.backing / name).touch()
         with (self.backing / name).open() as file:
+
+            def take_lease():
+                with contextlib.suppress(BlockingIOError):  # bindfs has yet to close it
+                    return fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_WRLCK) == 0
+
+            eventually(take_lease, "the lease")
             fcntl.fcntl(file, fcntl.F_SETSIG, signal.SIGURG)  # which is ignored, unlike SIGIO
-            fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_RDLCK)
-            yield lambda: eventually(lambda: fcntl.fcntl(file, fcntl.F_GETLEASE) == fcntl.F_UNLCK)
+            yield lambda: eventually(lambda: fcntl.fcntl(file, fcntl.F_GETLEASE) != fcntl.F_WRLCK)
 
     def kill(self):
         self.process.kill()

@@ -126,21 +126,21 @@ def test_a_successor_starts_while_the_kernel_still_holds_the_stopped_daemon(
     mount, daemon, tmp_path
 ):
     """A thread in the middle of a call to FUSE outlives its process's exit, and even SIGKILL."""
-    stopped = daemon.start().process
-    with connect(daemon) as relay:
+    with connect(daemon.start()) as relay:
         frames = push_sparse(relay, [1])
         relay.flush("delivered")
+    daemon.stop()
     with contextlib.ExitStack() as outage:
-        with mount.holding_open_of("hung0/sparse_update_2") as await_open:
-            with connect(daemon) as relay:
-                frames |= push_sparse(relay, [2])
+        # A sink reads its last manifest when it starts.
+        with mount.holding_open_of("hung0/.steprelay/manifests/sparse_update_1.json") as await_open:
+            stopped = daemon.start().process
             await_open()
             outage.enter_context(mount.hung())
         stopped.terminate()
         status = Path(f"/proc/{stopped.pid}/status")
         eventually(lambda: "(zombie)" in status.read_text(), "the main thread's exit")
         with connect(daemon.start()) as relay:
-            frames |= push_sparse(relay, [3])
+            frames |= push_sparse(relay, [2])
             relay.flush("delivered", sinks=["healthy"])
         assert flagged_frames(tmp_path / "healthy") == frames
     assert stopped.wait(PATIENCE) == 0
