@@ -74,17 +74,17 @@ class Fuse(Bind):
         return frozen(self)
 
     @contextlib.contextmanager
-    def holding_open_of(self, name):
-        """A lease stalls bindfs inside the call that opens `name`. Yields a wait for that."""
+    def holding_write_to(self, name):
+        """A lease stalls bindfs as it opens `name` to write. Yields a wait for that."""
         with (self.backing / name).open() as file:
 
             def take_lease():
                 with contextlib.suppress(BlockingIOError):  # bindfs has yet to close it
-                    return fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_WRLCK) == 0
+                    return fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_RDLCK) == 0
 
             eventually(take_lease, "the lease")
             fcntl.fcntl(file, fcntl.F_SETSIG, signal.SIGURG)  # which is ignored, unlike SIGIO
-            yield lambda: eventually(lambda: fcntl.fcntl(file, fcntl.F_GETLEASE) != fcntl.F_WRLCK)
+            yield lambda: eventually(lambda: fcntl.fcntl(file, fcntl.F_GETLEASE) != fcntl.F_RDLCK)
 
     def kill(self):
         self.process.kill()

@@ -130,9 +130,11 @@ def test_a_successor_starts_while_the_kernel_still_holds_the_stopped_daemon(
         frames = push_sparse(relay, [1])
         relay.flush("delivered")
     daemon.stop()
+    # As after a crash in the middle of a flag, which the next start therefore opens to write.
+    (daemon.journal / "ctr/hung0.cursor").unlink()
+    (mount.backing / "hung0/sparse_update_1.done").write_text("")
     with contextlib.ExitStack() as outage:
-        # A sink reads its last manifest when it starts.
-        with mount.holding_open_of("hung0/.steprelay/manifests/sparse_update_1.json") as await_open:
+        with mount.holding_write_to("hung0/sparse_update_1.done") as await_open:
             stopped = daemon.start().process
             await_open()
             outage.enter_context(mount.hung())
@@ -143,6 +145,7 @@ def test_a_successor_starts_while_the_kernel_still_holds_the_stopped_daemon(
             frames |= push_sparse(relay, [2])
             relay.flush("delivered", sinks=["healthy"])
         assert flagged_frames(tmp_path / "healthy") == frames
+        assert stopped.poll() is None, "the kernel did not hold it, so this proves nothing"
     assert stopped.wait(PATIENCE) == 0
     for name in HUNG:
         eventually(lambda name=name: daemon.sink(name)["backlog_updates"] == 0)
