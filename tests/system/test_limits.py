@@ -7,9 +7,12 @@ import struct
 
 import pytest
 
+import steprelay
 from support import raw_client as raw
+from support.client import connect, delivered, frozen, impatient
 from support.daemon import eventually
 from support.raw_client import RawClient, push, tensor
+from support.training import push_sparse
 
 pytestmark = pytest.mark.unsanitized
 
@@ -98,12 +101,33 @@ def test_a_writer_past_the_connection_limit_is_refused_and_status_still_answers(
 
 def test_a_daemon_out_of_descriptors_says_so_and_recovers(capped):
     daemon = capped(open_files=64, limits={"upload_timeout": "1h"})
+    with RawClient(daemon, "neighbour") as other:
+        other.send(raw.flush()).receive(raw.DELIVERED)  # its files, too, are open from here on
+    raw.assert_no_client_descriptor_is_left(daemon)
     with contextlib.ExitStack() as stack, memfd_writer(daemon) as (writer, buffer):
-        for _ in range(64):
-            stack.enter_context(RawClient(daemon))
+        crowd = [stack.enter_context(RawClient(daemon)) for _ in range(64)]
+        crowd[-1].expect_refusal(raw.LIMIT, "limit of open files")
         event = eventually(lambda: daemon.events("accept_failed"))[0]
         assert "limit of open files" in event["note"]
         writer.send(raw.message(raw.BUFFER), [buffer]).expect_refusal(raw.SYSTEM, "open files")
+
+
+def test_a_trainer_that_finds_no_room_to_reconnect_keeps_its_queue(capped):
+    daemon = capped(limits={"max_connections": 2, "upload_timeout": "1h"})
+    with connect(daemon) as relay:
+        with frozen(daemon):
+            frames = push_sparse(relay, [1, 2])
+            daemon.kill()
+        daemon.start()
+        with RawClient(daemon), RawClient(daemon), impatient(relay):
+
+            def is_told_why():
+                with pytest.raises(steprelay.Timeout) as raised:
+                    relay.flush()
+                return "limits.max_connections" in str(raised.value)
+
+            eventually(is_told_why, "the refusal")
+        assert delivered(relay, daemon) == frames
 
 
 @contextlib.contextmanager
@@ -150,8 +174,8 @@ def test_a_queue_stops_at_its_depth_while_the_journal_is_full(capped, elements, 
             with contextlib.suppress(BlockingIOError):
                 while True:
                     if not unsent:
-                        for step in range(step + 1, step + 101):  # noqa: B020
-                            unsent += push(step, [tensor(elements)]) + bytes(4 * elements)
+                        step += 1
+                        unsent = push(step, [tensor(elements)]) + bytes(4 * elements)
                     unsent = unsent[client.socket.send(unsent, socket.MSG_NOSIGNAL) :]
             stream = daemon.status()["streams"]["ctr"]
             assert stream["queued_updates"] <= depth

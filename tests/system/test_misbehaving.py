@@ -114,10 +114,14 @@ def test_garbage_ends_only_its_own_connection(daemon):
 
 def test_a_client_that_never_reads_holds_up_nothing(daemon):
     with RawClient(daemon, "ctr") as client:
-        # Far more replies than the socket holds: each of these is answered at once.
-        for _ in range(3000):
+        client.send(raw.flush()).receive(raw.DELIVERED)
+        unread = []
+        # Each flush is answered at once, until the socket holds no more replies.
+        while len(unread) < 100 or unread[-1] > unread[-100]:
             client.send(raw.flush())
-            client.send(raw.flush() * 10)
+            with RawClient(daemon) as operator:
+                operator.send(raw.message(raw.STATUS)).report()
+            unread.append(len(client.socket.recv(1 << 20, socket.MSG_PEEK)))
         client.send(push(1, [tensor(2)]) + b"unheard!" + raw.flush())
         raw.assert_neighbour_delivers(daemon)
         client.await_durable(1)
