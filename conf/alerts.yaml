@@ -58,7 +58,10 @@ groups:
       - alert: SteprelayNoUpdates
         expr: |
           sum without (kind) (increase(steprelay_updates_total[15m])) == 0
-          and sum without (kind) (increase(steprelay_updates_total[6h])) > 0
+          and (
+            sum without (kind) (increase(steprelay_updates_total[6h])) > 0
+            or (steprelay_writers == 1 and steprelay_writers offset 15m == 1)
+          )
         labels: {severity: warning}
         annotations:
           summary: Stream {{ $labels.stream }} has had no update for 15 minutes.

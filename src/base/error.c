@@ -55,6 +55,11 @@ void error_add_remedy(struct error *error, const char *format, ...)
     append(error, "; ", remedy);
 }
 
+bool error_is_forbidden(const struct error *error)
+{
+    return error->os_code == EROFS || error->os_code == EACCES || error->os_code == EPERM;
+}
+
 bool error_is_disk_full(const struct error *error)
 {
     return error->os_code == ENOSPC || error->os_code == EDQUOT;

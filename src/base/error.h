@@ -44,6 +44,7 @@ void error_set_os(struct error *error, const char *format, ...) PRINTF_LIKE(2);
 /* Context goes before the text, with a colon; a remedy after it, with a semicolon. */
 void error_add_context(struct error *error, const char *format, ...) PRINTF_LIKE(2);
 void error_add_remedy(struct error *error, const char *format, ...) PRINTF_LIKE(2);
+bool error_is_forbidden(const struct error *error);
 bool error_is_disk_full(const struct error *error);
 const char *error_kind_name(enum error_kind kind);
 

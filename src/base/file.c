@@ -270,3 +270,17 @@ bool directory_list(const char *path,
     closedir(directory);
     return ok;
 }
+
+void file_add_access_remedy(struct error *error, const char *path)
+{
+    if (getenv("INVOCATION_ID")) /* systemd started us */
+        error_add_remedy(error,
+                         "create %s for the daemon's user, and if the service's sandbox forbids "
+                         "it, put \"[Service]\" and \"ReadWritePaths=-%s\" (for a network mount, "
+                         "the folder above the mount point) in "
+                         "/etc/systemd/system/steprelay.service.d/sinks.conf, then run systemctl "
+                         "daemon-reload and restart steprelay",
+                         path, path);
+    else
+        error_add_remedy(error, "make %s writable for the daemon's user", path);
+}

@@ -64,3 +64,6 @@ bool directory_sync(const char *path, struct error *error);
 bool directory_list(const char *path,
                     bool (*visit)(const char *name, void *context, struct error *error),
                     void *context, struct error *error);
+
+/* For a failure to write under `path` that error_is_forbidden. */
+void file_add_access_remedy(struct error *error, const char *path);

@@ -15,6 +15,12 @@ json_object *json_create(void)
     return alloc_checked(json_object_new_object());
 }
 
+const char *json_text(json_object *object)
+{
+    return alloc_checked((char *)json_object_to_json_string_ext(
+        object, JSON_C_TO_STRING_PLAIN | JSON_C_TO_STRING_NOSLASHESCAPE));
+}
+
 json_object *json_add_object(json_object *object, const char *key)
 {
     return add(object, key, json_object_new_object());

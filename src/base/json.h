@@ -5,9 +5,9 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-#define JSON_COMPACT (JSON_C_TO_STRING_PLAIN | JSON_C_TO_STRING_NOSLASHESCAPE)
-
 json_object *json_create(void);
+/* Compact, and valid while `object` is. */
+const char *json_text(json_object *object);
 /* These two return the new member, which `object` owns. */
 json_object *json_add_object(json_object *object, const char *key);
 json_object *json_add_array(json_object *object, const char *key);

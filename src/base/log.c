@@ -2,6 +2,8 @@
 
 #include <errno.h>
 #include <inttypes.h>
+#include <limits.h>
+#include <poll.h>
 #include <pthread.h>
 #include <stdatomic.h>
 #include <stdio.h>
@@ -16,6 +18,8 @@
 #include "base/clock.h"
 #include "base/json.h"
 #include "base/text.h"
+
+#define BACKLOG_BYTES (2 * MIB)
 
 static atomic_int lowest_level = LEVEL_INFO;
 static atomic_bool as_json;
@@ -74,7 +78,7 @@ static void put_quoted(struct bytes *line, const char *text)
 {
     json_object *string =
         alloc_checked(json_object_new_string(text_is_utf8(text) ? text : "(not UTF-8)"));
-    put(line, json_object_to_json_string_ext(string, JSON_COMPACT));
+    put(line, json_text(string));
     json_object_put(string);
 }
 
@@ -112,18 +116,51 @@ static void put_time(struct bytes *line, bool json)
     put_field(line, json, LOG_TEXT("time", stamp));
 }
 
-static void emit(const struct bytes *line)
+/* Lines wait here while standard error takes none, since the loop must not wait with them. */
+static struct {
+    pthread_mutex_t lock;
+    struct bytes bytes;
+    uint64_t dropped_lines;
+} backlog = {.lock = PTHREAD_MUTEX_INITIALIZER};
+
+static void write_backlog(int patience_ms)
 {
-    static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-    pthread_mutex_lock(&lock);
-    for (size_t done = 0; done < line->size;) {
-        ssize_t written = write(STDERR_FILENO, line->data + done, line->size - done);
+    struct pollfd out = {.fd = STDERR_FILENO, .events = POLLOUT};
+    size_t done = 0;
+    while (done < backlog.bytes.size && poll(&out, 1, patience_ms) > 0) {
+        /* No more than a pipe that is ready takes at once. */
+        ssize_t written = write(STDERR_FILENO, backlog.bytes.data + done,
+                                min_u64(backlog.bytes.size - done, PIPE_BUF));
         if (written > 0)
             done += (size_t)written;
-        else if (errno != EINTR)
-            break; /* there is nowhere left to report it */
+        else if (errno != EINTR && errno != EAGAIN)
+            done = backlog.bytes.size; /* there is nowhere left to report it */
     }
-    pthread_mutex_unlock(&lock);
+    bytes_drop_front(&backlog.bytes, done);
+}
+
+static void emit(enum log_level level, const struct bytes *line)
+{
+    /* The second half is kept for trouble. */
+    uint64_t limit = level <= LEVEL_WARNING ? BACKLOG_BYTES : BACKLOG_BYTES / 2;
+    pthread_mutex_lock(&backlog.lock);
+    if (backlog.bytes.size < limit)
+        bytes_put(&backlog.bytes, line->data, line->size);
+    else
+        backlog.dropped_lines++;
+    write_backlog(0);
+    pthread_mutex_unlock(&backlog.lock);
+}
+
+void log_flush(int patience_ms)
+{
+    pthread_mutex_lock(&backlog.lock);
+    write_backlog(patience_ms);
+    uint64_t dropped = backlog.bytes.size == 0 ? backlog.dropped_lines : 0;
+    backlog.dropped_lines -= dropped;
+    pthread_mutex_unlock(&backlog.lock);
+    if (dropped > 0)
+        log_event(LEVEL_WARNING, "log_lines_dropped", LOG_INT("count", dropped));
 }
 
 void log_fatal(const char *program, const char *text)
@@ -153,6 +190,6 @@ void log_write(enum log_level level, const char *event, const struct log_field *
     line.size--; /* the last separator */
     put(&line, json ? "}\n" : "\n");
     if (!line.failed)
-        emit(&line);
+        emit(level, &line);
     bytes_free(&line);
 }

@@ -46,6 +46,9 @@ struct log_field {
 
 void log_configure(const struct log_settings *settings);
 bool log_wants_updates(void);
+/* Writes the lines that standard error did not take at once, while it takes more within that time.
+ */
+void log_flush(int patience_ms);
 /* Why the program cannot start, as plain text for the person who started it. */
 void log_fatal(const char *program, const char *text);
 void log_write(enum log_level level, const char *event, const struct log_field *fields,

@@ -74,7 +74,7 @@ void print_line(FILE *out, const char *format, ...)
 
 void print_json(struct json_object *value)
 {
-    const char *text = alloc_checked((void *)json_object_to_json_string_ext(value, JSON_COMPACT));
+    const char *text = json_text(value);
     /* json-c escapes only the controls below a space, and passes broken UTF-8 on. */
     const char *pending = text;
     while (*text) {

@@ -142,6 +142,20 @@ static void print_table(struct json_object *streams, const char *const *titles, 
     table_finish(&table);
 }
 
+static void print_orphans(struct json_object *orphans, bool *started)
+{
+    struct json_object_iter orphan;
+    char size[QUANTITY_BYTES];
+    if (!orphans)
+        return;
+    json_object_object_foreachC(orphans, orphan)
+    {
+        start_note(started);
+        print_line(stdout, "%s: not in the config, so nothing of its journal (%s) is delivered",
+                   orphan.key, size_show(count_of(orphans, orphan.key), size));
+    }
+}
+
 void status_table_print(struct json_object *report)
 {
     static const char *const stream_titles[] = {"STREAM",  "STATE",  "SPARSE", "DENSE", "UPDATES",
@@ -162,6 +176,7 @@ void status_table_print(struct json_object *report)
     } else {
         printf("\nNo streams yet. One that matches a pattern appears when a trainer connects.\n");
     }
+    print_orphans(report_object(report, "orphaned_journal_bytes"), &started);
     const char *rejected = report_text(report, "config_error", NULL);
     if (rejected) {
         start_note(&started);

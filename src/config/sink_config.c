@@ -30,10 +30,14 @@ void sink_config_destination(const struct sink_config *sink, char out[DESTINATIO
         text_copy(out, DESTINATION_BYTES, sink->directory.path);
         return;
     }
+    char partition[32] = "";
+    if (sink->kafka.partition != 0)
+        text_format(partition, sizeof partition, "?partition=%u", (unsigned)sink->kafka.partition);
     /* A long list of brokers must not push the topic out. */
-    int room = DESTINATION_BYTES - (int)(sizeof "kafka:///" + strlen(sink->kafka.topic));
-    text_format(out, DESTINATION_BYTES, "kafka://%.*s/%s", room, sink->kafka.brokers,
-                sink->kafka.topic);
+    int room = DESTINATION_BYTES -
+               (int)(sizeof "kafka:///" + strlen(sink->kafka.topic) + strlen(partition));
+    text_format(out, DESTINATION_BYTES, "kafka://%.*s/%s%s", room, sink->kafka.brokers,
+                sink->kafka.topic, partition);
 }
 
 bool path_is_within(const char *path, const char *folder)

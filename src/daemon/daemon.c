@@ -57,6 +57,7 @@ static void on_tick(uv_timer_t *timer)
         if (connection->owing_since > 0)
             connection_check_stall(connection);
     listener_resume(&listener);
+    log_flush(0);
     tell_systemd(daemon);
     daemon_advance(daemon);
 }

@@ -25,9 +25,8 @@ struct request {
 
 static void reply(struct connection *connection, json_object *report)
 {
-    size_t size;
-    const char *text = json_object_to_json_string_length(report, JSON_COMPACT, &size);
-    message_encode(MESSAGE_REPORT, alloc_checked((void *)text), size, &connection->out);
+    const char *text = json_text(report);
+    message_encode(MESSAGE_REPORT, text, strlen(text), &connection->out);
     json_object_put(report);
     connection_end(connection);
 }
@@ -151,6 +150,12 @@ static bool check_skip(struct outlet *outlet, struct error *error)
     outlet_refresh(outlet);
     if (outlet->skipper)
         return failure(error, ERROR_INVALID, "another skip is under way; wait for its answer");
+    /* A wait for Kafka can be interrupted. One for a mount cannot. */
+    if (outlet->stalled && (outlet->config->kind != SINK_KAFKA || !outlet->started))
+        return failure(error, ERROR_INVALID,
+                       "sink %s hangs in a call, so it cannot skip; give it `required: false` or "
+                       "another destination, or remove it, and reload",
+                       outlet->config->name);
     return outlet->status.state != SINK_OK ||
            failure(error, ERROR_INVALID,
                    "sink %s is delivering, so there is nothing to go past; to drop updates all "

@@ -136,8 +136,8 @@ static void note_stall(struct outlet *outlet, uint64_t since)
     struct delivery_status *status = &outlet->status;
     uint64_t silence = clock_steady() - since;
     char destination[DESTINATION_BYTES];
-    if (since == 0 || silence <= outlet->stream->daemon->config->limits.stall_timeout ||
-        status->error.kind != ERROR_NONE)
+    outlet->stalled = since != 0 && silence > outlet->stream->daemon->config->limits.stall_timeout;
+    if (!outlet->stalled || status->error.kind != ERROR_NONE)
         return;
     sink_config_destination(outlet->config, destination);
     error_set(&status->error, ERROR_SYSTEM, "%s has not answered for %.0f s; check the %s",
@@ -195,11 +195,7 @@ void outlet_refresh(struct outlet *outlet)
     if (!outlet->started && !obstacle)
         outlet->started = delivery_start(outlet->delivery, &shown_in_status);
 
-    /* A new thread knows less than its predecessor until it has read the cursor. */
-    struct delivery_status before = *status;
     delivery_get_status(outlet->delivery, status);
-    if (!status->has_cursor && before.cursor.journal != 0)
-        status->cursor = before.cursor;
     note_stall(outlet, obstacle ? obstacle->since : status->busy_since);
 
     if (status->cursor.sequence >= stream->status.end.sequence)

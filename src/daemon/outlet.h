@@ -14,6 +14,7 @@ struct outlet {
     struct sink_config *config;
     struct delivery *delivery;
     bool started;
+    bool stalled;
     const void *skipper;           /* the operator's request that waits for a skip */
     struct delivery_status status; /* as of outlet_refresh, with a stall counted as retrying */
     struct outage trouble;

@@ -164,7 +164,9 @@ bool roster_lock(const struct daemon *daemon, struct error *error)
     bool existed = access(directory, F_OK) == 0;
     if (!directory_make(directory, error) ||
         !file_open(&lock, directory, JOURNALS_LOCK_NAME, O_RDWR | O_CREAT, error)) {
-        error_add_remedy(error, "set journal.dir to a directory that the daemon's user may write");
+        if (error_is_forbidden(error))
+            file_add_access_remedy(error, directory);
+        error_add_remedy(error, "%schange journal.dir", error_is_forbidden(error) ? "or " : "");
         return false;
     }
     if (!existed && chmod(directory, 0700) != 0)

@@ -11,6 +11,7 @@
 
 /* After the draining: for the threads to end, and for a slow journal's last sync. */
 #define GRACE (4 * SECOND)
+#define LOG_PATIENCE_MS 500
 
 static uint64_t drain_deadline;
 static uint64_t exit_deadline;
@@ -101,6 +102,7 @@ static _Noreturn void give_up(const struct daemon *daemon)
     log_event(
         LEVEL_WARNING, "stopped", LOG_INT("backlog_updates", undelivered),
         LOG_TEXT("note", "a disk, mount or broker was full or silent, and was not waited for"));
+    log_flush(LOG_PATIENCE_MS);
     _exit(code); /* exit would run library destructors under the threads that hang */
 }
 
@@ -127,5 +129,6 @@ void shutdown_advance(struct daemon *daemon)
     TAILQ_FOREACH(stream, &daemon->streams, link)
         journal_destroy(stream->journal);
     log_event(LEVEL_INFO, "stopped", LOG_INT("backlog_updates", undelivered));
+    log_flush(LOG_PATIENCE_MS);
     exit(EXIT_SUCCESS);
 }

@@ -101,6 +101,10 @@ json_object *status_report(const struct daemon *daemon, const struct peer *peer)
         add_stream(streams, stream);
         healthy &= stream_is_healthy(stream);
     }
+    json_object *orphans = json_add_object(report, "orphaned_journal_bytes");
+    TAILQ_FOREACH(stream, &daemon->streams, link)
+        if (!stream->config && peer_is_operator(peer))
+            json_add_count(orphans, stream->name, stream->status.used_bytes);
     json_add_bool(report, "healthy", healthy);
     return report;
 }

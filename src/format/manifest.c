@@ -20,10 +20,9 @@ static void add_hex(json_object *object, const char *key, uint64_t value)
     json_add_text(object, key, digits);
 }
 
-static void add_entry(json_object *entries, const struct entry *entry)
+static void put_entry(struct bytes *out, const struct entry *entry)
 {
     json_object *item = json_create();
-    json_object_array_add(entries, item);
     json_add_integer(item, "id", entry->id);
     if (entry->name[0])
         json_add_text(item, "name", entry->name);
@@ -33,6 +32,9 @@ static void add_entry(json_object *entries, const struct entry *entry)
     json_object *shape = json_add_array(item, "shape");
     for (uint32_t axis = 0; axis < entry->dimensions; axis++)
         json_object_array_add(shape, alloc_checked(json_object_new_uint64(entry->shape[axis])));
+    const char *text = json_text(item);
+    bytes_put(out, text, strlen(text));
+    json_object_put(item);
 }
 
 static void add_history(json_object *root, const struct manifest *manifest)
@@ -78,21 +80,39 @@ void gap_add_to_json(json_object *object, const char *key, const struct gap *gap
     json_add_count(member, "last_sequence", gap->last_sequence);
 }
 
+/* One at a time, into the empty array that ends `out`: a tree of all takes 3 KiB for each. */
+static void put_entries(struct bytes *out, const struct update *content)
+{
+    static const char end[] = "]}";
+    bool is_first = true;
+    out->size -= strlen(end);
+    for (uint32_t i = 0; i < content->entry_count; i++) {
+        if (entry_is_empty(&content->entries[i]))
+            continue;
+        bytes_put(out, ",", !is_first);
+        put_entry(out, &content->entries[i]);
+        is_first = false;
+    }
+    bytes_put(out, end, strlen(end));
+}
+
 char *manifest_encode(const struct manifest *manifest, const struct update *content)
 {
     json_object *root = json_create();
+    struct bytes out = {0};
     json_add_count(root, "version", MANIFEST_VERSION);
     add_history(root, manifest);
     if (content) {
         add_frame(root, manifest);
-        json_object *entries = json_add_array(root, "entries");
-        for (uint32_t i = 0; i < content->entry_count; i++)
-            if (!entry_is_empty(&content->entries[i]))
-                add_entry(entries, &content->entries[i]);
+        json_add_array(root, "entries");
     }
-    char *text = alloc_text(json_object_to_json_string_ext(root, JSON_COMPACT));
+    const char *text = json_text(root);
+    bytes_put(&out, text, strlen(text));
     json_object_put(root);
-    return text;
+    if (content && !out.failed)
+        put_entries(&out, content);
+    bytes_put_u8(&out, 0);
+    return alloc_checked(out.failed ? NULL : out.data);
 }
 
 uint64_t manifest_base_bound(const struct manifest *manifest)

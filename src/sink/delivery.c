@@ -340,7 +340,8 @@ struct delivery *delivery_create(const char *stream, const struct sink_config *c
     delivery->notifier = notifier;
     delivery->status.totals = before->totals;
     delivery->status.error = before->error;
-    delivery->status.cursor.step = NO_STEP;
+    delivery->status.cursor =
+        before->cursor.journal != 0 ? before->cursor : (struct cursor){.step = NO_STEP};
     delivery->host = (struct sink_host){delivery->stream, delivery, should_stop, on_progress};
     pthread_mutex_init(&delivery->lock, NULL);
     bell_init(&delivery->bell);
@@ -406,7 +407,7 @@ void delivery_get_status(struct delivery *delivery, struct delivery_status *stat
     if (paused)
         status->state = SINK_PAUSED;
     struct cursor *cursor = &status->cursor;
-    if (status->has_cursor)
+    if (cursor->journal != 0)
         cursor_add_gap(cursor, hold_lost_through(delivery->place.holds, &delivery->place.hold),
                        GAP_LEFT_BEHIND);
     status->left_behind = cursor->gap_open && cursor->last_gap.reason == GAP_LEFT_BEHIND;

@@ -38,7 +38,8 @@ struct delivery_status {
 struct delivery;
 
 /* It copies `stream` and `config`, and holds the journal's segments from now on. It goes on
- * from the totals and the error in `before`, its predecessor's status, which may be zeroed. */
+ * from the totals, the error and the cursor in `before`, its predecessor's status, which may be
+ * zeroed. */
 struct delivery *delivery_create(const char *stream, const struct sink_config *config,
                                  struct journal *journal, const struct delivery_status *before,
                                  struct notifier notifier);

@@ -17,7 +17,6 @@
 #define WRITE_BYTES (256 * KIB)
 #define WRITEBACK_BYTES MIB
 #define FRESH_LOOK (10 * MILLISECOND)
-#define DROP_IN "/etc/systemd/system/steprelay.service.d/sinks.conf"
 
 struct batched {
     struct frame_name name;
@@ -25,6 +24,7 @@ struct batched {
     struct file manifest; /* already had this update */
     struct file flag;
     bool flag_is_whole;
+    bool is_cleared;   /* it was there, and a consumer has deleted it */
     bool is_unflagged; /* this batch wrote the frame, and has not begun its flag */
 };
 
@@ -34,6 +34,7 @@ struct directory_sink {
     struct layout layout;
     struct checksum *checksum;
     uint64_t newest_run;  /* among the run files, when last seen */
+    struct position held; /* this journal has delivered up to here, as of the open */
     uint64_t cleared_run; /* with cleared_kinds: no frame of another run lies ahead */
     unsigned cleared_kinds;
     bool flags_are_suspect; /* a sync of one failed, so what reads back may not be on disk */
@@ -51,17 +52,8 @@ struct directory_sink {
 static bool explain(const struct directory_sink *sink, struct error *error)
 {
     const char *path = sink->config->directory.path;
-    int code = error->os_code;
-    bool forbidden = code == EROFS || code == EACCES || code == EPERM;
-    if (forbidden && getenv("INVOCATION_ID"))
-        error_add_remedy(error,
-                         "create %s for the daemon's user, and if the service's sandbox forbids "
-                         "it, put \"[Service]\" and \"ReadWritePaths=-%s\" (for a network mount, "
-                         "the folder above the mount point) in " DROP_IN
-                         ", then run systemctl daemon-reload and restart steprelay",
-                         path, path);
-    else if (forbidden)
-        error_add_remedy(error, "make %s writable for the daemon's user", path);
+    if (error_is_forbidden(error))
+        file_add_access_remedy(error, path);
     else if (error_is_disk_full(error))
         error_add_remedy(error, "free space on the file system of %s", path);
     return false;
@@ -90,12 +82,14 @@ static bool open_sink(void *instance, const struct sink_resume *resume, struct s
 {
     struct directory_sink *sink = instance;
     const struct directory_config *config = &sink->config->directory;
-    return (layout_init(&sink->layout, config->path, error) &&
-            directory_check_mount(config, error) && directory_prepare(&sink->layout, error) &&
-            directory_check_mount(config, error) && /* it may have gone in between */
-            layout_newest_run(&sink->layout, &sink->newest_run, error) &&
-            directory_find_tail(&sink->layout, sink->config->format, resume, tail, error)) ||
-           explain(sink, error);
+    if (!layout_init(&sink->layout, config->path, error) || !directory_check_mount(config, error) ||
+        !directory_prepare(&sink->layout, error) ||
+        !directory_check_mount(config, error) || /* it may have gone in between */
+        !layout_newest_run(&sink->layout, &sink->newest_run, error) ||
+        !directory_find_tail(&sink->layout, sink->config->format, resume, tail, error))
+        return explain(sink, error);
+    sink->held = tail->origin.journal == resume->journal ? tail->written : (struct position){0};
+    return true;
 }
 
 static void close_sink(void *instance)
@@ -162,10 +156,11 @@ static bool announce_run(struct directory_sink *sink, const struct manifest *man
     sink->newest_run = max_u64(sink->newest_run, run->number);
     crash_point("run.after_announce");
     /* In the middle of a run, what is there without a manifest may be the run's own. */
-    bool is_start = manifest->previous.run != run->number;
-    if (is_start && run->start_step != NO_STEP && run->start_step < INT64_MAX &&
+    enum set_aside_reach reach =
+        manifest->previous.run != run->number ? REACH_ALL : REACH_DESCRIBED;
+    if (run->start_step != NO_STEP && run->start_step < INT64_MAX &&
         !set_aside(sink,
-                   (struct set_aside_request){run->number, run->start_step + 1, ALL_KINDS, true},
+                   (struct set_aside_request){run->number, run->start_step + 1, ALL_KINDS, reach},
                    error))
         return false;
     return file_store(runs, flag, "", 0, error) && directory_sync(runs, error);
@@ -188,7 +183,8 @@ static bool clear_the_way(struct directory_sink *sink, const struct manifest *ma
     if (sink->cleared_kinds & kind)
         return true;
     unsigned kinds = manifest->previous.run != run ? ALL_KINDS : kind;
-    if (!set_aside(sink, (struct set_aside_request){run, manifest->name.step, kinds, false}, error))
+    if (!set_aside(sink, (struct set_aside_request){run, manifest->name.step, kinds, REACH_FLAGGED},
+                   error))
         return false;
     sink->cleared_kinds |= kind;
     return true;
@@ -271,8 +267,14 @@ static bool find_earlier_copy(struct directory_sink *sink, struct batched *item,
     struct bytes flag = {0};
     if (!file_exists(sink->layout.top, files.flag, is_there, error))
         return false;
-    if (!*is_there)
-        return true;
+    if (!*is_there) {
+        /* A power cut can take a flag, but not the frame that was synced before it. */
+        bool has_frame = true;
+        bool looked = position_before(sink->held, manifest_position(manifest)) ||
+                      file_exists(sink->layout.top, files.frame, &has_frame, error);
+        *is_there = item->is_cleared = !has_frame;
+        return looked;
+    }
     if (!layout_read_manifest(sink->layout.manifests, files.manifest, &existing, is_there, error))
         return false;
     *is_there =
@@ -323,7 +325,8 @@ static bool put(void *instance, const struct update *update, const struct manife
     struct directory_sink *sink = instance;
     struct batched *item = &sink->batch[sink->batch_count++];
     bool is_there;
-    *item = (struct batched){manifest->name, FILE_CLOSED, FILE_CLOSED, FILE_CLOSED, false, false};
+    *item = (struct batched){
+        .name = manifest->name, .frame = FILE_CLOSED, .manifest = FILE_CLOSED, .flag = FILE_CLOSED};
     return ((sink->top.fd >= 0 || begin_batch(sink, error)) &&
             clear_the_way(sink, manifest, error) &&
             find_earlier_copy(sink, item, manifest, &is_there, error) &&
@@ -344,6 +347,8 @@ static bool finish_file(const struct directory_sink *sink, struct file *file, st
 static bool write_flag(const struct directory_sink *sink, struct batched *item, struct error *error)
 {
     struct frame_files files = frame_files_of(&item->name);
+    if (item->is_cleared)
+        return true;
     int mode = item->flag_is_whole ? O_RDONLY : O_WRONLY | O_CREAT | O_TRUNC;
     if (!file_open_in(&item->flag, &sink->top, files.flag, mode, error))
         return false;
@@ -380,7 +385,8 @@ static bool commit_batch(struct directory_sink *sink, struct error *error)
         if (!check_still_ours(sink, &checked_at, error) || !write_flag(sink, item, error))
             return false;
     for (struct batched *item = sink->batch; item < end; item++)
-        file_start_writeback(&item->flag, 0, 0);
+        if (!item->is_cleared)
+            file_start_writeback(&item->flag, 0, 0);
     for (struct batched *item = sink->batch; item < end; item++)
         if (!finish_file(sink, &item->flag, error))
             return false;

@@ -159,12 +159,12 @@ bool directory_find_tail(const struct layout *layout, const struct format *forma
     if (!read_newest_run(layout, tail, error) || !search_frames(layout, tail, newest_runs, error))
         return false;
     if (!(resume->bookmark & 3) || tail->origin.journal != resume->journal ||
-        !position_before(tail->written, resume->written))
+        tail->newest_run < resume->written.run || !position_before(tail->written, resume->written))
         return true;
 
     /* It ends before the cursor. A consumer that deletes what it has read takes the oldest frames
-     * first, and may leave manifests. So the end was lost only if the last frame's manifest is
-     * gone, and an earlier frame of its kind and run is not. */
+     * first, and may leave manifests, but never touches the runs. So the end was lost only if the
+     * last frame's manifest is gone, and an earlier frame of its kind and run is not. */
     struct frame_name last = {format, (enum update_kind)((resume->bookmark & 3) - 1),
                               (int64_t)(resume->bookmark >> 2)};
     struct manifest manifest;

@@ -40,6 +40,12 @@ static bool tail_is_ours(const struct feed *feed)
     return feed->tail.origin.journal == feed->origin.journal && !feed->diverged;
 }
 
+/* Before our run's first update, the tail may be the last of another relay. */
+static bool tail_has_our_numbers(const struct feed *feed)
+{
+    return tail_is_ours(feed) && feed->tail.written.run == feed->tail.newest_run;
+}
+
 static bool open_destination(struct feed *feed, struct error *error)
 {
     struct place *place = feed->place;
@@ -56,8 +62,8 @@ static bool open_destination(struct feed *feed, struct error *error)
     feed->events.opened(feed->events.context, tail);
 
     /* An empty destination is left alone: retention empties a topic whose readers had it all. */
-    if (!tail_is_ours(feed) || tail->written.run == 0 ||
-        !position_before(tail->written, resume.written))
+    if (!tail_has_our_numbers(feed) || !position_before(tail->written, resume.written) ||
+        tail->written.sequence >= place->cursor.sequence)
         return true;
     log_event(LEVEL_WARNING, "sink_rewound", LOG_TEXT("stream", place->stream),
               LOG_TEXT("sink", place->config->name), LOG_INT("sequence", tail->written.sequence),
@@ -170,7 +176,7 @@ static struct manifest manifest_for(const struct feed *feed, const struct piece 
         manifest.previous = tail;
     /* A sink that only lost its cursor has missed nothing. */
     if (feed->ahead.gap_open &&
-        !(tail_is_ours(feed) && feed->ahead.last_gap.last_sequence <= tail.sequence))
+        !(tail_has_our_numbers(feed) && feed->ahead.last_gap.last_sequence <= tail.sequence))
         manifest.gap = feed->ahead.last_gap;
     return manifest;
 }
@@ -179,6 +185,8 @@ static bool begin_run(struct feed *feed, const struct piece *piece, struct error
 {
     if (feed->begun_run == piece->run.number)
         return true;
+    if (feed->tail.newest_run != 0 && !tail_is_ours(feed) && !feed->tail_is_fresh)
+        return failure(error, ERROR_STALE, "another relay may have written since the last look");
     struct manifest manifest = manifest_for(feed, piece, 0);
     if (!catch_up(feed, error) ||
         (feed->backend->begin_run && !feed->backend->begin_run(feed->sink, &manifest, error)))
@@ -295,6 +303,7 @@ static bool drain(struct feed *feed, struct error *error)
 
 bool feed_run(struct feed *feed, struct error *error)
 {
+    feed->tail_is_fresh = !feed->is_open;
     if ((feed->is_open || open_destination(feed, error)) && drain(feed, error))
         return true;
     feed_close(feed);

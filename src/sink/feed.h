@@ -35,6 +35,7 @@ struct feed {
     struct origin origin;
     bool is_open;
     struct sink_tail tail;
+    bool tail_is_fresh;
     bool diverged;       /* the tail has this journal's id, but not its history */
     uint64_t begun_run;  /* since the destination was opened */
     struct cursor ahead; /* as it will be once all that is shipped is confirmed */

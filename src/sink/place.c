@@ -135,7 +135,9 @@ static void report_missing_segments(struct place *place)
     reading->type = READING_DAMAGE;
     reading->end = reading->start;
     reading->sequence = reading->sequence_before;
-    error_set(&reading->damage, ERROR_DAMAGED, "the oldest segments are missing from %s",
+    error_set(&reading->damage, ERROR_DAMAGED,
+              "the oldest segments are missing from %s (deleted, or let go while the sink was not "
+              "required)",
               place->map->directory);
 }
 

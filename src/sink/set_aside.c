@@ -40,23 +40,34 @@ static bool copy_file(const char *from, const char *name, const char *to, const 
     return copied;
 }
 
-/* A file that is not there has been moved already, or never existed. */
-static bool move_file(const char *from, const char *name, const char *to, const char *new_name,
-                      struct error *error)
-{
-    bool exists;
-    if (!file_exists(from, name, &exists, error))
-        return false;
-    /* Mounts without rename each have an error of their own for it. */
-    return !exists || file_rename(from, name, to, new_name, error) ||
-           (copy_file(from, name, to, new_name, error) && file_remove(from, name, error));
-}
-
 struct move {
     const struct layout *layout;
+    uint64_t run;
     char aside[PATH_MAX];
     struct frame_listing frames;
 };
+
+/* Files go by name, and after a takeover that name may be the successor's. */
+static bool check_not_overtaken(const struct move *move, struct error *error)
+{
+    uint64_t newest;
+    return layout_newest_run(move->layout, &newest, error) &&
+           (newest <= move->run ||
+            failure(error, ERROR_STALE, "a newer run has begun in %s", move->layout->top));
+}
+
+/* A file that is not there has been moved already, or never existed. */
+static bool move_file(const struct move *move, const char *from, const char *name,
+                      const char *new_name, struct error *error)
+{
+    bool exists;
+    if (!file_exists(from, name, &exists, error) || (exists && !check_not_overtaken(move, error)))
+        return false;
+    /* Mounts without rename each have an error of their own for it. */
+    return !exists || file_rename(from, name, move->aside, new_name, error) ||
+           (copy_file(from, name, move->aside, new_name, error) &&
+            check_not_overtaken(move, error) && file_remove(from, name, error));
+}
 
 static const char *moving_flag(const struct frame_files *files, char out[FRAME_NAME_BYTES])
 {
@@ -74,7 +85,7 @@ static bool take_flags(const struct move *move, struct error *error)
     for (size_t i = move->frames.count; i-- > 0;) {
         struct frame_files files = frame_files_of(&move->frames.frames[i].name);
         char moving[FRAME_NAME_BYTES];
-        if (!move_file(layout->top, files.flag, move->aside, moving_flag(&files, moving), error))
+        if (!move_file(move, layout->top, files.flag, moving_flag(&files, moving), error))
             return false;
         crash_point("set_aside.after_flag");
     }
@@ -86,8 +97,8 @@ static bool take_frames(const struct move *move, struct error *error)
     const struct layout *layout = move->layout;
     for (size_t i = move->frames.count; i-- > 0;) {
         struct frame_files files = frame_files_of(&move->frames.frames[i].name);
-        if (!move_file(layout->manifests, files.manifest, move->aside, files.manifest, error) ||
-            !move_file(layout->top, files.frame, move->aside, files.frame, error))
+        if (!move_file(move, layout->manifests, files.manifest, files.manifest, error) ||
+            !move_file(move, layout->top, files.frame, files.frame, error))
             return false;
         crash_point("set_aside.after_frame");
     }
@@ -100,7 +111,7 @@ static bool restore_flags(const struct move *move, struct error *error)
     for (size_t i = 0; i < move->frames.count; i++) {
         struct frame_files files = frame_files_of(&move->frames.frames[i].name);
         char moving[FRAME_NAME_BYTES];
-        if (!move_file(move->aside, moving_flag(&files, moving), move->aside, files.flag, error))
+        if (!move_file(move, move->aside, moving_flag(&files, moving), files.flag, error))
             return false;
     }
     return true;
@@ -116,7 +127,7 @@ static bool begin_move(struct move *move, const struct layout *layout, uint64_t 
                        struct error *error)
 {
     char name[FRAME_NAME_BYTES];
-    *move = (struct move){.layout = layout};
+    *move = (struct move){.layout = layout, .run = run};
     run_file_name(run, "", name);
     return path_join(move->aside, layout->set_aside, name, error);
 }
@@ -149,12 +160,13 @@ static bool must_go(const struct layout *layout, const struct set_aside_request 
     struct manifest manifest;
     bool described;
     *goes = false;
-    if (!(request->kinds & 1U << frame->name.kind) || !(frame->flagged || request->unflagged_too))
+    if (!(request->kinds & 1U << frame->name.kind) ||
+        !(frame->flagged || request->reach == REACH_ALL))
         return true;
     if (!layout_read_manifest(layout->manifests, frame_files_of(&frame->name).manifest, &manifest,
                               &described, error))
         return false;
-    *goes = !described || manifest.run.number < request->run;
+    *goes = described ? manifest.run.number < request->run : request->reach != REACH_DESCRIBED;
     return true;
 }
 

@@ -7,12 +7,17 @@
 
 #include "sink/layout.h"
 
+enum set_aside_reach {
+    REACH_DESCRIBED, /* only frames whose manifest names an older run */
+    REACH_FLAGGED,   /* and any other with a flag */
+    REACH_ALL        /* and those without, before the run can have begun to write one */
+};
+
 struct set_aside_request {
     uint64_t run; /* its frames stay, and those of newer runs */
     int64_t first_step;
     unsigned kinds; /* bit 1 << kind */
-    /* Also files without a flag. Leave it off once the run may have begun to write some. */
-    bool unflagged_too;
+    enum set_aside_reach reach;
 };
 
 #define ALL_KINDS ((1U << KIND_COUNT) - 1)

@@ -144,6 +144,19 @@ tests:
 
   - interval: 1m
     input_series:
+      - {series: 'steprelay_updates_total{stream="hung",kind="sparse"}', values: 0x30}
+      - {series: 'steprelay_writers{stream="hung"}', values: 0x4 1x25}
+    alert_rule_test:
+      - {alertname: SteprelayNoUpdates, eval_time: 19m, exp_alerts: []}
+      - alertname: SteprelayNoUpdates
+        eval_time: 21m
+        exp_alerts:
+          - exp_labels: {severity: warning, stream: hung}
+            exp_annotations:
+              summary: Stream hung has had no update for 15 minutes.
+
+  - interval: 1m
+    input_series:
       - {series: 'steprelay_refusals_total{instance="a",reason="step"}', values: 0 0 1x20}
       - {series: 'steprelay_refusals_total{instance="a",reason="superseded"}', values: 0+1x20}
       - {series: 'steprelay_refusals_total{instance="restarted",reason="step"}', values: 4 0x20}

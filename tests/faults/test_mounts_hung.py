@@ -150,3 +150,24 @@ def test_a_successor_starts_while_the_kernel_still_holds_the_stopped_daemon(
     for name in HUNG:
         eventually(lambda name=name: daemon.sink(name)["backlog_updates"] == 0)
         assert flagged_frames(mount.backing / name) == frames
+
+
+def test_a_hung_sink_that_is_made_optional_reports_what_it_loses(mount, make_daemon):
+    sink = directory_sink(mount.path / "archive")
+    limits = {"stall_timeout": "200ms", "stop_timeout": "200ms"}
+    daemon = make_daemon(sinks={"archive": sink}, limits=limits, journal={"max_bytes": "1MiB"})
+    with connect(daemon.start()) as relay:
+        push_sparse(relay, [1])
+        relay.flush("delivered")
+        with mount.hung():
+            push_sparse(relay, [2])
+            daemon.await_sink("retrying")
+            refusal = daemon.cli("sink", "skip", "ctr", "archive", "--all", check=False).stderr
+            assert "required: false" in refusal
+            sink["required"] = False
+            reload(daemon)
+            push_sparse(relay, range(3, 200), rows=1000)
+            relay.flush()
+            assert daemon.sink()["left_behind"]
+            assert daemon.sink()["dropped_updates"] > 100
+            assert daemon.events("sink_left_behind")

@@ -1,8 +1,11 @@
 """Streams, sinks, the quota and the daemon's start and stop."""
 
+import itertools
+import json
 import os
 import signal
 import stat
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -159,3 +162,29 @@ def test_a_second_daemon_is_turned_away(daemon, make_daemon, shared, words):
         frames = push_sparse(relay, [1])
         relay.flush("delivered")
     assert flagged_frames(daemon.archive) == frames
+
+
+def test_a_log_that_nobody_reads_stops_nothing(make_daemon):
+    daemon = make_daemon()
+    daemon.write_config()
+    command = [daemon.program, "--config", daemon.config_path]
+    daemon.process = subprocess.Popen(command, stderr=subprocess.PIPE)
+    with daemon.process.stderr as log:
+        with connect(daemon) as relay:
+            for step in range(15_000):
+                relay.push_sparse(step, [])
+        assert daemon.status()["streams"]["ctr"]["updates"] == 15_000
+        events = itertools.takewhile(
+            lambda event: event["event"] != "log_lines_dropped", map(json.loads, log)
+        )
+        assert 5_000 < sum(event["event"] == "journalled" for event in events) < 15_000
+
+
+def test_status_names_a_journal_that_the_config_has_lost(daemon, tmp_path):
+    with connect(daemon) as relay:
+        push_sparse(relay, [1])
+    daemon.stop()
+    daemon.config["streams"] = {"other": {"sinks": {"files": directory_sink(tmp_path / "other")}}}
+    daemon.start()
+    eventually(lambda: daemon.status()["orphaned_journal_bytes"]["ctr"] > 0)
+    assert "ctr: not in the config" in daemon.cli("status").stdout

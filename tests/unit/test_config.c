@@ -115,7 +115,7 @@ START_TEST(stream_settings_are_read_and_outlive_the_config)
     const struct kafka_config *kafka = &stream->sinks[0].kafka;
     char destination[DESTINATION_BYTES];
     sink_config_destination(&stream->sinks[0], destination);
-    ck_assert_str_eq(destination, "kafka://a:1,b,SSL://[::1]:3/ctr-up");
+    ck_assert_str_eq(destination, "kafka://a:1,b,SSL://[::1]:3/ctr-up?partition=2");
     ck_assert(kafka->partition == 2 && kafka->replication_factor == 3);
     ck_assert_uint_eq(kafka->max_message_bytes, MIB);
     ck_assert_str_eq(kafka->topic_config.items[0].value, "-1");
