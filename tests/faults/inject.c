@@ -2,6 +2,7 @@
  * here (conf/make/faults.mk), and rig/inject.py sets the variables.
  *
  *   STEPRELAY_CRASH_POINT, STEPRELAY_CRASH_NTH   SIGKILL at that pass of a crash point
+ *   STEPRELAY_CRASH_SIGNAL                       the number of another signal to send there
  *   STEPRELAY_FAULT_CALL, STEPRELAY_FAULT_PATH   which calls count: a kind, under a path prefix
  *   STEPRELAY_FAULT_NTH, STEPRELAY_FAULT_COUNT   the first that fails, and how many do (0: all)
  *   STEPRELAY_FAULT_WHILE                        calls count only while this file exists
@@ -46,6 +47,7 @@ void crash_point(const char *name);
 static struct {
     const char *point;
     long point_nth;
+    int point_signal;
     const char *call;
     const char *prefix;
     const char *switch_file;
@@ -67,6 +69,7 @@ __attribute__((constructor)) static void read_plan(void)
     const char *trace = getenv("STEPRELAY_TRACE");
     plan.point = getenv("STEPRELAY_CRASH_POINT");
     plan.point_nth = number_from("STEPRELAY_CRASH_NTH", 1);
+    plan.point_signal = (int)number_from("STEPRELAY_CRASH_SIGNAL", SIGKILL);
     plan.call = getenv("STEPRELAY_FAULT_CALL");
     plan.prefix = getenv("STEPRELAY_FAULT_PATH");
     plan.switch_file = getenv("STEPRELAY_FAULT_WHILE");
@@ -96,7 +99,7 @@ void crash_point(const char *name)
     bool dies = plan.point && strcmp(plan.point, name) == 0 && ++passes == plan.point_nth;
     trace("point", dies, name);
     if (dies)
-        (void)raise(SIGKILL);
+        (void)raise(plan.point_signal);
 }
 
 static bool is_chosen(const char *call)

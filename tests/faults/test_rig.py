@@ -166,9 +166,10 @@ def symbols(file, *options):
 def test_no_file_call_gets_past_the_injector():
     """Those left out are hints, clean-up after a failure, or steps through an open directory."""
     left_out = {"sync_file_range", "posix_fadvise", "rmdir", "readdir", "closedir"}
+    left_out |= {"free", "getenv"}  # no file calls
     own = symbols(FAULT_DAEMON, "--defined-only")
     called = symbols(BUILD / "obj/src/base/file.o", "--undefined-only") - own - left_out
-    file_calls = {name for name in called if not name.startswith(("_", "str", "mem", "free"))}
+    file_calls = {name for name in called if not name.startswith(("_", "str", "mem"))}
     assert file_calls and {f"__wrap_{name}" for name in file_calls} <= own
 
 

@@ -2,6 +2,7 @@
 
 import errno
 import re
+import signal
 from typing import NamedTuple
 
 from support.daemon import BUILD, ROOT
@@ -24,6 +25,10 @@ class Call(NamedTuple):
 
 def crash_at(point, nth=1):
     return {"STEPRELAY_CRASH_POINT": point, "STEPRELAY_CRASH_NTH": str(nth)}
+
+
+def stand_still_at(point, nth=1):
+    return {**crash_at(point, nth), "STEPRELAY_CRASH_SIGNAL": str(signal.SIGSTOP.value)}
 
 
 def fail(call, under, error="EIO", nth=1, count=1, while_exists=None):
