@@ -38,7 +38,7 @@ $(BUILD)/unit/test_outage: $(BUILD)/obj/src/daemon/outage.o
 # Load, reloads, steering, stops and a Kafka sink. Only the programs are instrumented, so Python
 # takes its binding from the ordinary build.
 THREAD_TESTS := $(addprefix tests/system/,test_relay.py test_steering.py test_reload.py \
-	test_misbehaving.py)
+	test_reload_sinks.py test_destination.py test_misbehaving.py)
 # Reports go to files, so that those of a daemon that a test kills count too.
 RACES := $(abspath $(BUILD))/threads/race
 DEBIAN_test-threads += $(DEBIAN_test-system) $(DEBIAN_fuzz)

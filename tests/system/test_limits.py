@@ -17,8 +17,8 @@ from support.training import push_sparse
 pytestmark = pytest.mark.unsanitized
 
 MIB = 1 << 20
-# An update with the most entries needs about 55 MB. Stacks count in full, so they are made small.
-MEMORY_CAP = {resource.RLIMIT_DATA: 96 * MIB, resource.RLIMIT_STACK: MIB}
+# Each thread's stack counts in full, so they are made small.
+MEMORY_CAP = {resource.RLIMIT_DATA: 48 * MIB, resource.RLIMIT_STACK: MIB}
 
 
 @pytest.fixture
