@@ -1,7 +1,6 @@
 """Mounts that stop answering, more of them than libuv's pool has threads."""
 
 import contextlib
-import signal
 from pathlib import Path
 
 import pytest
@@ -9,6 +8,7 @@ import pytest
 import steprelay
 from support.daemon import PATIENCE, eventually
 from support.frames import flagged_frames
+from support.operating import reload
 from support.training import connect, directory_sink, push_sparse
 
 pytest_plugins = ["faults.mounts"]
@@ -35,13 +35,6 @@ def daemon(mount, make_daemon, tmp_path):
 def await_stall(daemon):
     for name in HUNG:
         assert "has not answered" in daemon.await_sink("retrying", name)["last_error"]
-
-
-def reload(daemon):
-    before = len(daemon.events("reloaded"))
-    daemon.write_config()
-    daemon.process.send_signal(signal.SIGHUP)
-    eventually(lambda: len(daemon.events("reloaded")) > before, "the reload")
 
 
 def test_all_else_goes_on_and_the_hung_sinks_catch_up(mount, daemon, tmp_path):

@@ -9,11 +9,6 @@ from support.daemon import PATIENCE
 from support.frames import flagged_frames, sparse_frame, table_for
 
 
-def connect(daemon, stream="ctr", **options):
-    options = {"timeout": PATIENCE, "buffer_bytes": 1 << 20, **options}
-    return steprelay.connect(stream, daemon.socket, **options)
-
-
 def push(relay, step, rows=4):
     relay.push_sparse(step, [steprelay.Rows(*table_for(step, rows))])
 

@@ -8,8 +8,9 @@ import pytest
 
 from steprelay import Rows, Tensor
 from support.cases import push_from_c, push_from_python
-from support.client import connect, delivered, frames_for, push
+from support.client import delivered, frames_for, push
 from support.frames import CASES, dense_frame, flagged_frames, sparse_frame, table_for
+from support.training import connect
 
 both_modes = pytest.mark.parametrize("inline", [False, True], ids=["shared", "inline"])
 

@@ -8,9 +8,10 @@ import pytest
 
 import steprelay
 from steprelay import Refused, Rows, Tensor, Timeout
-from support.client import connect, delivered, frames_for, frozen, impatient, push
+from support.client import delivered, frames_for, frozen, impatient, push
 from support.daemon import eventually
 from support.frames import flagged_frames, table_for
+from support.training import connect
 
 both_modes = pytest.mark.parametrize("inline", [False, True], ids=["shared", "inline"])
 

@@ -10,8 +10,9 @@ import pytest
 
 import steprelay
 from steprelay import Refused, Rows, Superseded, Tensor, Timeout
-from support.client import connect, delivered, frames_for, push
+from support.client import delivered, frames_for, push
 from support.frames import table_for
+from support.training import connect
 
 _, KEYS, VALUES = table_for(1)
 

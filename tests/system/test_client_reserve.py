@@ -7,9 +7,9 @@ import pytest
 
 import steprelay
 from steprelay import Room
-from support.client import connect, delivered, frames_for, frozen, push
+from support.client import delivered, frames_for, frozen, push
 from support.frames import sparse_frame, table_for
-from support.training import manifest
+from support.training import connect, manifest
 
 
 def reserve_and_fill(relay, step, rows=4):

@@ -9,10 +9,10 @@ import pytest
 
 import steprelay
 from support import raw_client as raw
-from support.client import connect, delivered, frozen, impatient
+from support.client import delivered, frozen, impatient
 from support.daemon import eventually
 from support.raw_client import RawClient, push, tensor
-from support.training import push_sparse
+from support.training import connect, push_sparse
 
 pytestmark = pytest.mark.unsanitized
 

@@ -14,9 +14,10 @@ import pytest
 
 import steprelay
 from steprelay import Refused, Tensor
-from support.client import connect, delivered, frames_for, frozen, push
+from support.client import delivered, frames_for, frozen, push
 from support.daemon import PATIENCE, eventually
 from support.frames import dense_frame
+from support.training import connect
 
 
 def run_trainer(daemon, source):
