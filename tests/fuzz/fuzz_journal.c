@@ -98,7 +98,10 @@ static void read_from(struct journal_map *map, uint64_t position)
     struct error error;
     reader_init(&reader, map);
     for (;; position = reading->end) {
-        REQUIRE(reader_read(&reader, position, &error));
+        if (!reader_read(&reader, position, &error)) {
+            REQUIRE(error.kind == ERROR_FORMAT); /* a segment from a later release */
+            break;
+        }
         if (reading->type == READING_END)
             break;
         if (reading->type == READING_UPDATE)

@@ -98,6 +98,12 @@ START_TEST(a_later_version_is_refused_and_left_as_it_is)
     expect_same_bytes(&after, &file);
     writer_free(&writer);
     map_free(&map);
+
+    struct journal_reader reader; /* must not take it for damage, which an operator may skip */
+    reader_init(&reader, &history.map);
+    ck_assert(!reader_read(&reader, 0, &error));
+    expect_error(&error, ERROR_FORMAT, "journal version 2");
+    reader_free(&reader);
     bytes_free(&file);
     bytes_free(&after);
 }
