@@ -71,6 +71,9 @@ class Daemon:
 
     def spawn(self, environment=None, **options):
         self.write_config()
+        # A kill can cut a write at a page's end, and the next line would run into that one.
+        if self.log_path.exists():
+            os.truncate(self.log_path, self.log_path.read_bytes().rfind(b"\n") + 1)
         with self.log_path.open("ab") as log:
             self.process = subprocess.Popen(
                 [self.program, "--config", self.config_path],

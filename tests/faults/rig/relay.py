@@ -1,6 +1,5 @@
 """The daemon's fault build, with a ledger and a watch on its directory sink."""
 
-import os
 import signal
 from pathlib import Path
 
@@ -38,12 +37,6 @@ class Relay(Daemon):
         if self.watch:
             self.watch.close()
         self.watch = None
-
-    def spawn(self, environment=None, **options):
-        # A kill can cut a write at a page's end, and the next line would run into that one.
-        if self.log_path.exists():
-            os.truncate(self.log_path, self.log_path.read_bytes().rfind(b"\n") + 1)
-        return super().spawn(environment, **options)
 
     def writer(self, **options):
         return Writer(self.ledger, self.socket, **options)
