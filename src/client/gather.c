@@ -2,8 +2,14 @@
 
 #include <inttypes.h>
 #include <string.h>
+#ifdef __SSE2__
+#include <emmintrin.h>
+#endif
 
 #include "base/bytes.h"
+
+/* A payload this large would push the trainer's own data out of the cache. */
+#define STREAMING_BYTES MIB
 
 /* An array as runs of contiguous bytes, with the axes that step from run to run. */
 struct layout {
@@ -12,6 +18,30 @@ struct layout {
     const uint64_t *shape;
     const ptrdiff_t *strides;
 };
+
+/* Writes past the cache. The trainer never reads the buffer, and an ordinary store would first
+ * fetch each line that it is about to overwrite. */
+static void copy_streaming(uint8_t *out, const uint8_t *in, size_t size)
+{
+    size_t done = 0;
+#ifdef __SSE2__
+    enum {
+        LINE = 64
+    };
+    done = min_u64(-(uintptr_t)out % LINE, size);
+    memcpy(out, in, done);
+    for (; size - done >= LINE; done += LINE) {
+        const __m128i *from = (const void *)(in + done);
+        __m128i *to = (void *)(out + done);
+        _mm_stream_si128(to, _mm_loadu_si128(from));
+        _mm_stream_si128(to + 1, _mm_loadu_si128(from + 1));
+        _mm_stream_si128(to + 2, _mm_loadu_si128(from + 2));
+        _mm_stream_si128(to + 3, _mm_loadu_si128(from + 3));
+    }
+    _mm_sfence(); /* before the daemon hears of it */
+#endif
+    memcpy(out + done, in + done, size - done);
+}
 
 static inline void copy_runs(uint8_t *out, const uint8_t *in, uint64_t count, ptrdiff_t stride,
                              size_t run_bytes)
@@ -40,7 +70,8 @@ static void copy_last_axis(uint8_t *out, const uint8_t *in, const struct layout 
     }
 }
 
-static void copy_array(uint8_t *out, uint64_t size, const uint8_t *in, struct layout layout)
+static void copy_array(uint8_t *out, uint64_t size, const uint8_t *in, struct layout layout,
+                       bool streaming)
 {
     if (size == 0)
         return;
@@ -52,7 +83,10 @@ static void copy_array(uint8_t *out, uint64_t size, const uint8_t *in, struct la
         layout.dimensions--;
     }
     if (!layout.strides || layout.dimensions == 0) {
-        memcpy(out, in, size);
+        if (streaming && size >= 4 * KIB)
+            copy_streaming(out, in, size);
+        else
+            memcpy(out, in, size);
         return;
     }
 
@@ -113,6 +147,7 @@ uint8_t *gather_pad(uint8_t *array, uint64_t size)
 bool gather_payload(const struct update *update, const struct source *sources, uint8_t *payload,
                     struct error *error)
 {
+    bool streaming = update_payload_bytes(update) >= STREAMING_BYTES;
     for (uint32_t i = 0; i < update->entry_count; i++) {
         const struct entry *entry = &update->entries[i];
         const struct source *source = &sources[i];
@@ -120,7 +155,7 @@ bool gather_payload(const struct update *update, const struct source *sources, u
         uint64_t size = entry_keys_bytes(entry);
         struct layout keys = {type_size(entry->key_type), 1, entry->shape, source->key_strides};
         if (source->key_offset == 0) {
-            copy_array(payload, size, source->keys, keys);
+            copy_array(payload, size, source->keys, keys, streaming);
         } else if (!copy_shifted_keys(payload, entry, source, error)) {
             entry_add_context(update, entry, error);
             return false;
@@ -130,7 +165,7 @@ bool gather_payload(const struct update *update, const struct source *sources, u
         size = entry_values_bytes(entry);
         struct layout values = {type_size(entry->value_type), entry->dimensions, entry->shape,
                                 source->value_strides};
-        copy_array(payload, size, source->values, values);
+        copy_array(payload, size, source->values, values, streaming);
         payload = gather_pad(payload, size);
     }
     return true;

@@ -117,3 +117,11 @@ def test_a_long_burst_does_not_deadlock_on_replies(daemon, inline):
         push(relay, 5000)
         assert delivered(relay, daemon) == frames_for({5000: 4})
         assert relay.durable_step == 5000
+
+
+def test_large_updates_are_copied_whole_at_every_alignment(daemon):
+    """Such a copy goes line by line past the cache, with a ragged start and end."""
+    tables = [table_for(1, rows=2001 + id_, width=3, id_=id_) for id_ in range(40)]
+    with connect(daemon) as relay:
+        relay.push_sparse(1, [Rows(*table) for table in tables])
+        assert delivered(relay, daemon) == {"sparse_update_1": sparse_frame(1, tables)}
