@@ -1,6 +1,7 @@
 /* Starts the parts, and drives what is due by time or by signal. */
 #include "daemon/daemon.h"
 
+#include <sched.h>
 #include <signal.h>
 #include <string.h>
 #include <sys/resource.h>
@@ -109,6 +110,14 @@ static void raise_descriptor_limit(void)
     }
 }
 
+/* A thread that wakes must not take the core from the trainer that woke it. Its share of the
+ * processor stays the same. Under systemd the unit has done this already. */
+static void yield_to_trainers(void)
+{
+    if (sched_getscheduler(0) == SCHED_OTHER)
+        (void)sched_setscheduler(0, SCHED_BATCH, &(struct sched_param){0});
+}
+
 bool daemon_start(struct daemon *daemon, struct config *config, struct error *error)
 {
     *daemon = (struct daemon){
@@ -125,6 +134,7 @@ bool daemon_start(struct daemon *daemon, struct config *config, struct error *er
                        "cannot make the event loop; check the descriptor limit");
     log_configure(&config->log);
     raise_descriptor_limit();
+    yield_to_trainers();
     watch_signals(daemon);
     /* The lock comes first, so that a second daemon touches nothing of the first's. */
     if (!roster_lock(daemon, error) ||

@@ -16,6 +16,7 @@
 #define BATCH_BYTES (16 * MIB)
 #define WRITE_BYTES (256 * KIB)
 #define WRITEBACK_BYTES MIB
+#define CACHED_BYTES (256 * KIB)
 #define FRESH_LOOK (10 * MILLISECOND)
 
 struct batched {
@@ -338,7 +339,11 @@ static bool finish_file(const struct directory_sink *sink, struct file *file, st
 {
     if (file->fd < 0)
         return true;
-    if (!file_sync(file, error) || !file_close(file, error))
+    if (!file_sync(file, error))
+        return false;
+    /* Else every frame ever delivered would compete with the trainer's data for the page cache. */
+    file_drop_cache(file, CACHED_BYTES, 0);
+    if (!file_close(file, error))
         return false;
     sink->host->progressed(sink->host->context);
     return true;
