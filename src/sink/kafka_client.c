@@ -1,11 +1,14 @@
 #include "sink/kafka_client.h"
 
 #include <string.h>
+#include <sys/prctl.h>
 
 #include "base/alloc.h"
 #include "base/clock.h"
 #include "base/text.h"
 #include "sink/kafka_settings.h"
+
+#define TIMER_SLACK_NS 1000000UL
 
 enum {
     MAX_LOUD_LINES = 5,
@@ -68,6 +71,17 @@ static void on_error(rd_kafka_t *handle, int code, const char *text, void *conte
     }
 }
 
+/* librdkafka 2.0 rounds its sleeps down to milliseconds and spins for the rest, once a second. Its
+ * threads inherit this timer slack, with which they oversleep that rest. */
+static rd_kafka_t *new_handle(rd_kafka_type_t type, rd_kafka_conf_t *settings, char *cause,
+                              size_t cause_size)
+{
+    (void)prctl(PR_SET_TIMERSLACK, TIMER_SLACK_NS);
+    rd_kafka_t *handle = rd_kafka_new(type, settings, cause, cause_size);
+    (void)prctl(PR_SET_TIMERSLACK, 0UL); /* back to the default */
+    return handle;
+}
+
 bool kafka_client_open(struct kafka_client *client, struct kafka_owner *owner, rd_kafka_type_t type,
                        rd_kafka_conf_t *settings, struct error *error)
 {
@@ -80,7 +94,7 @@ bool kafka_client_open(struct kafka_client *client, struct kafka_owner *owner, r
     rd_kafka_conf_set_log_cb(settings, on_log);
     rd_kafka_conf_set_error_cb(settings, on_error);
     char reason[KAFKA_CAUSE_BYTES];
-    client->handle = rd_kafka_new(type, settings, reason, sizeof reason);
+    client->handle = new_handle(type, settings, reason, sizeof reason);
     if (!client->handle) {
         rd_kafka_conf_destroy(settings);
         return failure(error, ERROR_INVALID,
