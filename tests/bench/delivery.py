@@ -18,7 +18,7 @@ from bench.harness import (
 from bench.rsyslog import rsyslog
 
 ROUNDS = 5
-ROUND_BYTES = {"small": 64 * MIB, "easyrec": 512 * MIB, "dlrm": 512 * MIB}
+ROUND_BYTES = {"small": 64 * MIB, "easyrec": 512 * MIB, "dlrm": GIB}
 
 
 def settled(seconds):
@@ -96,7 +96,8 @@ class KafkaRig:
 
 def sustained_to_kafka(bench, workload, cleanup):
     rig = KafkaRig(bench, workload, cleanup, linger_ms=5)
-    count = workload.count_for(ROUND_BYTES[workload.name] / (1 if workload.name == "small" else 2))
+    count = workload.count_for(ROUND_BYTES[workload.name])
+    text_count = count // 8
     text = b"x" * workload.bytes
     topic, text_consumer = rig.new_topic()
     send_text = rig.enter(rsyslog(rig.enter(bench.folder()), bench.broker.address, topic, text))
@@ -119,13 +120,14 @@ def sustained_to_kafka(bench, workload, cleanup):
         return settled(seconds)
 
     def text_relay():
+        """It gets an eighth of the bytes, since it is so much slower."""
         nonlocal texts_sent
-        texts_sent += count
-        seconds = timed(send_text, count) + timed(text_consumer.await_end, texts_sent)
+        texts_sent += text_count
+        seconds = timed(send_text, text_count) + timed(text_consumer.await_end, texts_sent)
         text_consumer.start()
-        assert all(text_consumer.take(len(text)) == [text] for _ in range(count))
+        assert all(text_consumer.take(len(text)) == [text] for _ in range(text_count))
         text_consumer.stop()
-        return settled(seconds)
+        return settled(seconds * count / text_count)
 
     sides = {"relay": relay, "bare": bare, "write": synced_write, "rsyslog": text_relay}
     times = interleave(bench.rounds(ROUNDS), sides, warm_up=2, every={"rsyslog": 2})

@@ -79,7 +79,7 @@ def run_memory(bench):
     large, tiny = Workload("dlrm"), Workload("tiny", (1, 16, 16))
     for workload, count in ((large, large.count_for(10 * GIB)), (tiny, 100_000)):
         count = bench.rounds(count)
-        case = f"a backlog of {count:,} updates, {count * workload.bytes / GIB:.1f} GiB"
+        case = f"a backlog of {count:,} updates, {count * workload.bytes / MIB:,.0f} MiB"
         with (
             bench.daemon(journal={"max_bytes": "16GiB"}) as daemon,
             Trainer(daemon, workload) as trainer,
