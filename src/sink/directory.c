@@ -232,14 +232,30 @@ static bool create_file(const struct directory_sink *sink, struct file *file,
             file_open_in(file, directory, name, anew, error));
 }
 
+static bool is_held(const struct directory_sink *sink, const struct manifest *manifest)
+{
+    return !position_before(sink->held, manifest_position(manifest));
+}
+
+/* A frame that only lost its flag keeps its name throughout: without it, a replay would take the
+ * update for one that a consumer has cleared away. */
+static bool open_frame(const struct directory_sink *sink, struct batched *item,
+                       const struct manifest *manifest, const char *name, struct error *error)
+{
+    item->is_unflagged = !is_held(sink, manifest);
+    if (item->is_unflagged)
+        return create_file(sink, &item->frame, &sink->top, name, error);
+    return check_unchanged(sink, error) &&
+           file_open_in(&item->frame, &sink->top, name, O_WRONLY | O_CREAT | O_TRUNC, error);
+}
+
 static bool write_update(struct directory_sink *sink, struct batched *item,
                          const struct update *update, struct manifest manifest, struct error *error)
 {
     struct frame_files files = frame_files_of(&item->name);
     struct frame frame;
-    item->is_unflagged = true;
     bool written = manifest.name.format->encode(update, &frame, error) &&
-                   create_file(sink, &item->frame, &sink->top, files.frame, error) &&
+                   open_frame(sink, item, &manifest, files.frame, error) &&
                    write_spans(sink, &item->frame, &frame, error);
     manifest.frame_bytes = frame.size;
     frame_free(&frame);
@@ -271,7 +287,7 @@ static bool find_earlier_copy(struct directory_sink *sink, struct batched *item,
     if (!*is_there) {
         /* A power cut can take a flag, but not the frame that was synced before it. */
         bool has_frame = true;
-        bool looked = position_before(sink->held, manifest_position(manifest)) ||
+        bool looked = !is_held(sink, manifest) ||
                       file_exists(sink->layout.top, files.frame, &has_frame, error);
         *is_there = item->is_cleared = !has_frame;
         return looked;

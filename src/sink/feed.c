@@ -185,11 +185,12 @@ static bool begin_run(struct feed *feed, const struct piece *piece, struct error
 {
     if (feed->begun_run == piece->run.number)
         return true;
+    if (!catch_up(feed, error))
+        return false;
     if (feed->tail.newest_run != 0 && !tail_is_ours(feed) && !feed->tail_is_fresh)
         return failure(error, ERROR_STALE, "another relay may have written since the last look");
     struct manifest manifest = manifest_for(feed, piece, 0);
-    if (!catch_up(feed, error) ||
-        (feed->backend->begin_run && !feed->backend->begin_run(feed->sink, &manifest, error)))
+    if (feed->backend->begin_run && !feed->backend->begin_run(feed->sink, &manifest, error))
         return false;
     feed->begun_run = piece->run.number;
     return true;
