@@ -94,11 +94,19 @@ def test_bad_input_is_refused_at_reserve(daemon, step, room, words):
         assert delivered(relay, daemon) == frames_for({1: 4, 2: 4})
 
 
-def test_replacing_an_array_is_caught(daemon):
+@pytest.mark.parametrize(
+    ("field", "value", "words"),
+    [
+        ("values", np.ones((4, 4), np.float32), "write in place"),
+        ("key_offset", 1000, "cannot carry"),
+        ("id", 5, "cannot carry"),
+        ("deleted", [1], "cannot carry"),
+    ],
+)
+def test_a_change_that_would_be_ignored_is_caught(daemon, field, value, words):
     with connect(daemon) as relay:
-        table = reserve_and_fill(relay, 1)
-        table.values = np.ones((4, 4), np.float32)
-        with pytest.raises(steprelay.Refused, match="write in place"):
+        setattr(reserve_and_fill(relay, 1), field, value)
+        with pytest.raises(steprelay.Refused, match=words):
             relay.commit()
         relay.cancel()
         assert delivered(relay, daemon) == {}

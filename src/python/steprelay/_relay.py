@@ -24,7 +24,7 @@ class Relay:
     def __init__(self, connection: _native.Connection, timeout: float) -> None:
         self._connection = connection
         self._timeout = timeout
-        self._reserved: list[tuple[Rows, Any, Any]] = []
+        self._reserved: list[tuple[Rows, Any, Any, tuple[int, str | None]]] = []
 
     def push_sparse(self, step: SupportsIndex, tables: Iterable[Rows]) -> None:
         """Queues changed rows. The arrays may be reused as soon as it returns."""
@@ -45,17 +45,22 @@ class Relay:
         for (id_, rows, width, name, key_bytes), (keys_at, values_at) in zip(plain, offsets):
             keys = np.ndarray(rows, _KEYS[key_bytes], memory, keys_at)
             values = np.ndarray((rows, width), _VALUES, memory, values_at)
-            self._reserved.append((Rows(id_, keys, values, name), keys, values))
+            self._reserved.append((Rows(id_, keys, values, name), keys, values, (id_, name)))
             tables.append(self._reserved[-1][0])
         return tables
 
     def commit(self) -> None:
         """Queues what was reserved. Its arrays must not be used again, also if this raises."""
-        for table, keys, values in self._reserved:
+        for table, keys, values, label in self._reserved:
             if table.keys is not keys or table.values is not values:
                 raise Refused(
                     f"an array of reserved table {table.id} was replaced, so its room is not "
                     "filled; cancel, and write in place, as in rows.values[:] = ..."
+                )
+            if (table.id, table.name) != label or table.key_offset or table.deleted is not None:
+                raise Refused(
+                    f"reserved table {label[0]} was given another id, name, key_offset or "
+                    "deleted, which a commit cannot carry; cancel, and add the offset to the keys"
                 )
         self._withdraw_arrays()
         self._connection.commit()
@@ -67,7 +72,7 @@ class Relay:
 
     def _withdraw_arrays(self) -> None:
         # A late write would change a queued update.
-        for _, keys, values in self._reserved:
+        for _, keys, values, _ in self._reserved:
             keys.setflags(False)
             values.setflags(False)
         self._reserved = []
