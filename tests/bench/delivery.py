@@ -1,6 +1,7 @@
 """How fast updates reach a directory and Kafka, against the disk and the broker alone."""
 
 import contextlib
+import functools
 import os
 import time
 
@@ -12,6 +13,8 @@ from bench.harness import (
     Trainer,
     cpu_seconds,
     interleave,
+    median,
+    settled,
     timed,
     write_all,
 )
@@ -19,12 +22,6 @@ from bench.rsyslog import rsyslog
 
 ROUNDS = 5
 ROUND_BYTES = {"small": 64 * MIB, "easyrec": 512 * MIB, "dlrm": GIB}
-
-
-def settled(seconds):
-    """The next side must not pay for this one's deletes or write-back."""
-    os.sync()
-    return seconds
 
 
 def plain_loop(workload, log, directory, count):
@@ -85,7 +82,7 @@ class KafkaRig:
         self.trainer = self.enter(Trainer(self.daemon, workload))
         self.log = self.enter(SyncedLog(self.daemon.home / "log"))
         topic, self.bare_consumer = self.new_topic()
-        producer = topics.BareProducer(bench.broker, topic, workload.frame, linger_ms)
+        producer = topics.BareProducer(bench.broker, topic, workload.expected_frame(0), linger_ms)
         self.bare = self.enter(contextlib.closing(producer))
 
     def new_topic(self):
@@ -97,13 +94,13 @@ class KafkaRig:
 def sustained_to_kafka(bench, workload, cleanup):
     rig = KafkaRig(bench, workload, cleanup, linger_ms=5)
     count = workload.count_for(ROUND_BYTES[workload.name])
-    text_count = count // 8
+    text_count = count // 8  # rsyslog is slow, so it and the relay also meet on a shorter round
     text = b"x" * workload.bytes
     topic, text_consumer = rig.new_topic()
     send_text = rig.enter(rsyslog(rig.enter(bench.folder()), bench.broker.address, topic, text))
     texts_sent = 0
 
-    def relay():
+    def relay(count):
         seconds = timed(rig.trainer.push, count, "delivered")
         rig.relay_consumer.start()
         for step in rig.trainer.unchecked_steps():
@@ -120,26 +117,26 @@ def sustained_to_kafka(bench, workload, cleanup):
         return settled(seconds)
 
     def text_relay():
-        """It gets an eighth of the bytes, since it is so much slower."""
         nonlocal texts_sent
         texts_sent += text_count
         seconds = timed(send_text, text_count) + timed(text_consumer.await_end, texts_sent)
         text_consumer.start()
         assert all(text_consumer.take(len(text)) == [text] for _ in range(text_count))
         text_consumer.stop()
-        return settled(seconds * count / text_count)
+        return settled(seconds)
 
-    sides = {"relay": relay, "bare": bare, "write": synced_write, "rsyslog": text_relay}
-    times = interleave(bench.rounds(ROUNDS), sides, warm_up=2, every={"rsyslog": 2})
-    slower = {n: max(times["bare"][n], times["write"][n]) for n in times["bare"]}
-    for measure, other, target in (
-        ("the slower of bare producer and synced write", slower, (">=", 0.8)),
-        ("bare producer", times["bare"], None),
-        ("rsyslog, on text of the same size", times["rsyslog"], (">=", 2)),
+    sides = {"relay": functools.partial(relay, count), "bare": bare, "write": synced_write}
+    times = interleave(bench.rounds(ROUNDS), sides, warm_up=2)
+    slower = max(times["bare"], times["write"], key=median)
+    short_sides = {"relay": functools.partial(relay, text_count), "rsyslog": text_relay}
+    short = interleave(bench.rounds(3), short_sides, warm_up=0)
+    for measure, updates, ours, other, target in (
+        ("the slower of bare producer and synced write", count, times, slower, (">=", 0.8)),
+        ("bare producer", count, times, times["bare"], None),
+        ("rsyslog, on text of the same size", text_count, short, short["rsyslog"], (">=", 2)),
     ):
-        if other:
-            measure, size = f"sustained to Kafka / {measure}", count * workload.bytes
-            bench.report.rate_ratio(measure, workload.name, size, times["relay"], other, target)
+        measure, size = f"sustained to Kafka / {measure}", updates * workload.bytes
+        bench.report.rate_ratio(measure, workload.name, size, ours["relay"], other, target)
     report_cpu(bench, "Kafka", rig.daemon, rig.trainer)
 
 
@@ -157,6 +154,7 @@ def latency_to_consumer(bench, workload, cleanup):
         return time.perf_counter() - began, frames
 
     def relay():
+        workload.stamp(rig.trainer.step + 1)
         seconds, frames = until_consumed(rig.relay_consumer, rig.trainer.push)
         rig.trainer.relay.flush("delivered")
         workload.check_parts(rig.trainer.step, frames)

@@ -76,7 +76,29 @@ def run_memory(bench):
         consumer.start()
         huge.check_parts(1, consumer.take(huge.bytes))
 
-    large, tiny = Workload("dlrm"), Workload("tiny", (1, 16, 16))
+    tiny = Workload("tiny", (1, 16, 16))
+    count = bench.rounds(100_000)
+    with (
+        topics.topic(bench.broker) as topic,
+        bench.daemon(sinks={"serving": bench.broker.sink(topic)}) as daemon,
+        Trainer(daemon, tiny) as trainer,
+        contextlib.closing(topics.Consumer(bench.broker, topic)) as consumer,
+    ):
+        with peak_memory(
+            bench,
+            f"a backlog of {count:,} updates, Kafka",
+            daemon,
+            BASE_MEMORY_MIB + KAFKA_MEMORY_MIB,
+        ):
+            daemon.cli("sink", "pause", "ctr", "serving")
+            trainer.push(count, "durable")
+            daemon.cli("sink", "resume", "ctr", "serving")
+            trainer.relay.flush("delivered")
+        consumer.start()
+        for step in trainer.unchecked_steps():
+            tiny.check_parts(step, consumer.take(tiny.bytes))
+
+    large = Workload("dlrm")
     for workload, count in ((large, large.count_for(10 * GIB)), (tiny, 100_000)):
         count = bench.rounds(count)
         case = f"a backlog of {count:,} updates, {count * workload.bytes / MIB:,.0f} MiB"
@@ -104,7 +126,7 @@ def run_growth(bench):
     for case, rounds, *sizes in (
         ("rows, from easyrec", 9, ((17, 3427, 16), 0), ((17, 34270, 16), 0)),
         ("tables, from 1,600 of 32 rows", 9, ((1600, 32, 16), 0), ((16000, 32, 16), 0)),
-        ("backlog, from 500 small, with a restart", 3, ((4, 228, 16), 500), ((4, 228, 16), 5000)),
+        ("backlog, from 2,000 tiny, with a restart", 3, ((1, 16, 16), 2000), ((1, 16, 16), 20000)),
     ):
         with contextlib.ExitStack() as cleanup:
             sides = {

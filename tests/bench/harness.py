@@ -25,20 +25,22 @@ def timed(action, *arguments):
     return time.perf_counter() - began
 
 
-def interleave(rounds, sides, warm_up=1, every=None):
-    """{side: {round: seconds}}. Each side times itself, and each round starts with the next side.
+def settled(seconds):
+    """The next side must not pay for this one's deletes or write-back."""
+    os.sync()
+    return seconds
 
-    A side that `every` names takes part in only every so many rounds.
-    """
+
+def interleave(rounds, sides, warm_up=1):
+    """{side: {round: seconds}}. Each side times itself. Two alternate; more rotate."""
     samples = defaultdict(dict)
     names = list(sides)
     for number in range(-warm_up, rounds):
-        first = number % len(names)
+        first = number % len(names) if len(names) > 2 else 0
         for name in names[first:] + names[:first]:
-            if (number + 1) % (every or {}).get(name, 1) == 0:
-                seconds = sides[name]()
-                if number >= 0:
-                    samples[name][number] = seconds
+            seconds = sides[name]()
+            if number >= 0:
+                samples[name][number] = seconds
     return samples
 
 
@@ -62,12 +64,24 @@ class Report:
         self.rows.append({**row, "target": target, "met": met, **more})
         print(self._line(self.rows[-1]), flush=True)
 
-    def ratio(self, measure, workload, above, below, target=None, show=show_time, rates=False):
+    def ratio(
+        self,
+        measure,
+        workload,
+        above,
+        below,
+        target=None,
+        show=show_time,
+        rates=False,
+        relay_below=False,
+    ):
         """The ratio of the medians. Spread: the quartiles of the ratios within each round."""
         each = [above[n] / below[n] for n in above if n in below]
         value = median(above) / median(below)
         low, high = np.percentile(each, [25, 75])
         worst = np.percentile(list(above.values()), 1 if rates else 99) / median(below)
+        if relay_below:
+            worst = median(above) / np.percentile(list(below.values()), 99)
         self.add(
             measure,
             workload,

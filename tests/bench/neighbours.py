@@ -5,7 +5,7 @@ import multiprocessing
 import os
 import time
 
-from bench.harness import MIB, Trainer, interleave, median, show_time
+from bench.harness import MIB, Trainer, interleave
 from bench.workloads import Workload
 from support.training import directory_sink
 
@@ -93,9 +93,6 @@ def run_neighbours(bench):
     report.rate_ratio("16 trainers / one", "small", size, times["many"], times["one"], (">=", 1))
     measure = "16 trainers beside a dlrm flood / without it"
     report.rate_ratio(measure, "small", size, times["flooded"], times["many"])
-    report.add(
-        "the slowest of those 16",
-        "small",
-        f"{show_time(median(times['flooded']))} for its {UPDATES // TRAINERS} updates, at worst "
-        f"{max(unevenness[1:]):.2g}x the time of the fastest",
-    )
+    worst = max(unevenness[1:])
+    measure = "beside that flood, the slowest trainer's time / the fastest's"
+    report.add(measure, "small", f"**{worst:.3g}x** in the worst round")

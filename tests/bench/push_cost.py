@@ -8,11 +8,11 @@ import numpy as np
 
 import steprelay
 from bench import inline, topics
-from bench.harness import SyncedLog, Trainer, interleave, timed
+from bench.harness import SyncedLog, Trainer, interleave, settled, timed
 from support.daemon import eventually
 
 ROUNDS = {"small": 300, "easyrec": 200, "dlrm": 100}
-INLINE_ROUNDS = {"small": 100, "easyrec": 30, "dlrm": 5}
+INLINE_ROUNDS = {"small": 100, "easyrec": 30, "dlrm": 7}
 PAUSE = 0.002
 
 
@@ -40,6 +40,7 @@ def copy_side(workload):
 
 def push_side(trainer, directory):
     def side():
+        trainer.workload.stamp(trainer.step + 1)
         seconds = after_a_pause(trainer.workload, trainer.push)
         await_and_check(trainer, directory)
         return seconds
@@ -58,6 +59,7 @@ def reserve_side(trainer, directory):
         reserved[:] = trainer.relay.reserve(trainer.step, rooms)
 
     def side():
+        trainer.workload.stamp(trainer.step + 1)
         seconds = after_a_pause(trainer.workload, reserve)
         for rows, (_, keys, values) in zip(reserved, tables, strict=True):
             rows.keys[:], rows.values[:] = keys, values
@@ -90,8 +92,9 @@ def run_push(bench):
 def file_side(workload, directory, pieces):
     def side():
         name = "sparse_update_0"
+        workload.stamp(0)
         seconds = after_a_pause(workload, lambda: inline.write_with_flag(directory, name, pieces()))
-        assert (directory / name).stat().st_size == len(workload.frame)
+        assert (directory / name).read_bytes() == workload.expected_frame(0)
         for path in list(directory.iterdir()):
             path.unlink()
         return seconds
@@ -99,10 +102,14 @@ def file_side(workload, directory, pieces):
     return side
 
 
-def kafka_side(workload, producer, send):
+def kafka_side(workload, producer, send, consumer):
     def side():
+        workload.stamp(0)
         seconds = after_a_pause(workload, send)
         producer.flush()
+        consumer.start()
+        assert consumer.take(workload.bytes) == [workload.expected_frame(0)]
+        consumer.stop()
         return seconds
 
     return side
@@ -111,6 +118,7 @@ def kafka_side(workload, producer, send):
 def inline_sides(bench, workload, cleanup):
     directory = cleanup.enter_context(bench.folder())
     topic = cleanup.enter_context(topics.topic(bench.broker))
+    consumer = cleanup.enter_context(contextlib.closing(topics.Consumer(bench.broker, topic, 5)))
     slow = cleanup.enter_context(inline.kafka_python_producer(bench.broker.address))
     fast = inline.confluent_producer(bench.broker.address)
 
@@ -123,11 +131,11 @@ def inline_sides(bench, workload, cleanup):
     return {
         "EasyRec's way, to a file": file_side(workload, directory, lambda: [grown()]),
         "EasyRec's way, to kafka-python": kafka_side(
-            workload, slow, lambda: slow.send(topic, grown(), b"key")
+            workload, slow, lambda: slow.send(topic, grown(), b"key"), consumer
         ),
         "arrays straight to a file": file_side(workload, directory, pieces),
         "joined once, to confluent-kafka": kafka_side(
-            workload, fast, lambda: fast.produce(topic, b"".join(pieces()), b"key")
+            workload, fast, lambda: fast.produce(topic, b"".join(pieces()), b"key"), consumer
         ),
     }
 
@@ -143,14 +151,22 @@ def run_inline(bench):
         wanted = (">=", {"small": 3, "easyrec": 20, "dlrm": 75}[workload.name])
         for side in others:
             target = wanted if side.startswith("EasyRec") else None
-            bench.report.ratio(f"{side} / push", workload.name, times[side], times["push"], target)
+            bench.report.ratio(
+                f"{side} / push",
+                workload.name,
+                times[side],
+                times["push"],
+                target,
+                relay_below=True,
+            )
 
 
 def durable_side(trainer, directory):
+    trainer.workload.stamp(trainer.step + 1)
     seconds = after_a_pause(trainer.workload, trainer.push, 1, "durable")
     trainer.relay.flush("delivered")
     trainer.check(directory)
-    return seconds
+    return settled(seconds)
 
 
 def run_durable(bench):

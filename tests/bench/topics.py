@@ -46,7 +46,7 @@ class BareProducer:
 
 
 class Consumer:
-    def __init__(self, broker, name):
+    def __init__(self, broker, name, wait_ms=500):
         self._place = confluent_kafka.TopicPartition(name, 0, 0)
         self._consumer = confluent_kafka.Consumer(
             {
@@ -55,6 +55,7 @@ class Consumer:
                 "enable.auto.commit": False,
                 "socket.nagle.disable": True,
                 "fetch.queue.backoff.ms": 1,
+                "fetch.wait.max.ms": wait_ms,
                 "receive.message.max.bytes": 2 * MAX_RECORD,
             }
         )
