@@ -45,7 +45,7 @@ objects = $(patsubst %.c,$(BUILD)/obj/%.o,$(wildcard $(1)))
 CLIENT_OBJECTS := $(call objects,src/client/*.c src/protocol/*.c \
 	$(addprefix src/base/,bytes.c clock.c error.c text.c) \
 	$(addprefix src/update/,descriptor.c rules.c update.c) \
-	$(addprefix src/format/,easyrec.c format.c))
+	src/format/format.c src/format/easyrec.c src/format/safetensors.c)
 DAEMON_OBJECTS := $(call objects,src/daemon/*.c)
 CLI_OBJECTS := $(call objects,src/cli/*.c)
 BINDING_OBJECTS := $(call objects,src/python/*.c)

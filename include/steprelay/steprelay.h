@@ -26,7 +26,8 @@ enum steprelay_code {
     STEPRELAY_TIMEOUT = 2,     /* nothing was taken or lost: the call can be made again */
     STEPRELAY_SUPERSEDED = 3,  /* a newer run has begun, and this connection is finished */
     STEPRELAY_INTERRUPTED = 4, /* by the `interrupted` option; otherwise like a timeout */
-    STEPRELAY_FAILED = 5       /* the system failed, or the call came from a forked child */
+    STEPRELAY_FAILED = 5,      /* the system failed, or the call came from a forked child */
+    STEPRELAY_GAP = 6          /* a sink's history lacks updates that were asked for */
 };
 
 struct steprelay_error {
@@ -110,7 +111,8 @@ enum steprelay_level {
 
 enum steprelay_kind {
     STEPRELAY_DENSE = 0,
-    STEPRELAY_SPARSE = 1
+    STEPRELAY_SPARSE = 1,
+    STEPRELAY_STATE = 2
 };
 
 struct steprelay_step {

@@ -85,6 +85,8 @@ const char *error_kind_name(enum error_kind kind)
         [ERROR_TIMEOUT] = "timeout",
         [ERROR_INTERRUPTED] = "interrupted",
         [ERROR_STALE] = "stale",
+        [ERROR_GAP] = "gap",
+        [ERROR_RANKS] = "ranks",
     };
     return (unsigned)kind < ERROR_KIND_COUNT ? names[kind] : "unknown";
 }

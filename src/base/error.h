@@ -23,6 +23,8 @@ enum error_kind {
     ERROR_TIMEOUT = 14,
     ERROR_INTERRUPTED = 15,
     ERROR_STALE = 16, /* what the caller knew is out of date: look again at once */
+    ERROR_GAP = 17,   /* a sink's history lacks updates that were asked for */
+    ERROR_RANKS = 18, /* the ranks of a run disagree, or their pieces can never make a step */
     ERROR_KIND_COUNT
 };
 

@@ -86,7 +86,7 @@ static bool take_welcome(struct session *session, struct scanner body, struct er
     struct rules rules = {0};
     if (session->connection.welcomed)
         return failure(error, ERROR_PROTOCOL, "the daemon sent WELCOME twice");
-    if (!welcome_decode(body, &welcome, &rules, error)) {
+    if (!welcome_decode(body, &welcome, &rules, &session->sinks, error)) {
         rules_free(&rules);
         return false;
     }

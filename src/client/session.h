@@ -32,6 +32,7 @@ struct session {
     struct error refusal; /* ERROR_NONE if there is none to report */
 
     struct welcome welcome;
+    struct sink_list sinks;
     uint64_t welcome_count;
     struct rules rules; /* as they stand after all that was taken */
 

@@ -122,9 +122,9 @@ static bool read_log(struct field log, struct log_settings *settings, struct err
 
 static bool read_limits(struct field limits, struct config *config, struct error *error)
 {
-    static const char *const keys[] = {
-        "max_update_bytes", "max_connections", "max_pattern_streams", "upload_timeout",
-        "stall_timeout",    "stop_timeout",    "summary_interval",    NULL};
+    static const char *const keys[] = {"max_update_bytes", "max_connections", "max_pattern_streams",
+                                       "upload_timeout",   "stall_timeout",   "stop_timeout",
+                                       "summary_interval", "rank_timeout",    NULL};
     return field_check_map(limits, keys, error) &&
            field_size(field_child(&limits, "max_update_bytes"), KIB, UPDATE_MAX_BYTES,
                       &config->limits.max_update_bytes, error) &&
@@ -138,6 +138,8 @@ static bool read_limits(struct field limits, struct config *config, struct error
                           &config->limits.stall_timeout, error) &&
            field_duration(field_child(&limits, "stop_timeout"), 0, &config->limits.stop_timeout,
                           error) &&
+           field_duration(field_child(&limits, "rank_timeout"), MILLISECOND,
+                          &config->limits.rank_timeout, error) &&
            field_duration(field_child(&limits, "summary_interval"), MILLISECOND,
                           &config->limits.summary_interval, error);
 }
@@ -169,6 +171,7 @@ struct config *config_parse(const char *file, const void *text, size_t size, str
                    .upload_timeout = 30 * SECOND,
                    .stall_timeout = 10 * SECOND,
                    .stop_timeout = 10 * SECOND,
+                   .rank_timeout = 60 * SECOND,
                    .summary_interval = 120 * SECOND},
     };
     struct tree tree;

@@ -26,8 +26,10 @@ enum sink_kind {
 };
 
 struct directory_config {
-    char *path;          /* absolute, without a trailing slash */
-    char *require_mount; /* NULL; a mount point; or "" for any mount but the root's */
+    char *path;              /* absolute, without a trailing slash */
+    char *require_mount;     /* NULL; a mount point; or "" for any mount but the root's */
+    uint32_t keep_last;      /* steps that compaction leaves alone; 0: it is off */
+    uint64_t set_aside_life; /* 7 days */
 };
 
 struct kafka_config {
@@ -46,6 +48,7 @@ struct sink_config {
     enum sink_kind kind;
     const struct format *format; /* easyrec */
     bool required;               /* true */
+    bool zero_rows;              /* an easyrec sink writes rows of zeros for deleted keys */
     struct directory_config directory;
     struct kafka_config kafka;
 };
@@ -58,11 +61,19 @@ struct access_list {
     size_t group_count;
 };
 
+struct keep_best_config {
+    char *metric; /* NULL: the stream keeps no checkpoints */
+    bool lowest_wins;
+    uint32_t count;
+    char *path; /* absolute, without a trailing slash */
+};
+
 struct stream_config {
     char *name; /* a pattern if it holds '*' */
     int line;
     uint64_t max_bytes; /* its own quota, else the journal's */
     struct access_list allow;
+    struct keep_best_config keep_best;
     struct sink_config *sinks; /* 1 to STREAM_MAX_SINKS, in the file's order */
     size_t sink_count;
 };
@@ -92,6 +103,7 @@ struct config {
         uint64_t upload_timeout;      /* 30 s: silence in the middle of a message */
         uint64_t stall_timeout;       /* 10 s: a sink or journal call that does not return */
         uint64_t stop_timeout;        /* 10 s: for the sinks to drain at a stop */
+        uint64_t rank_timeout;        /* 60 s: before a missing rank is named */
         uint64_t summary_interval;    /* 120 s: between log lines about one outage */
     } limits;
     struct stream_config *streams;

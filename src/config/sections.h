@@ -17,6 +17,8 @@ bool read_bounded(const char *path, int flags, size_t max_bytes, struct bytes *c
 /* The path or the topic, and its key. */
 const char *sink_target(const struct sink_config *sink);
 const char *sink_target_key(const struct sink_config *sink);
+/* Replaces {stream} in an allocated text, which may be NULL. */
+void placeholder_fill_in(char **template, const char *stream);
 void sink_config_fill_in(struct sink_config *sink, const char *stream);
 void stream_config_clear(struct stream_config *stream);
 /* Whether `path` is `folder` or lies below it. */

@@ -111,7 +111,7 @@ void sink_config_free(struct sink_config *sink)
     free(sink);
 }
 
-static void fill_in(char **template, const char *stream)
+void placeholder_fill_in(char **template, const char *stream)
 {
     if (!*template)
         return;
@@ -129,9 +129,9 @@ static void fill_in(char **template, const char *stream)
 
 void sink_config_fill_in(struct sink_config *sink, const char *stream)
 {
-    fill_in(&sink->directory.path, stream);
-    fill_in(&sink->directory.require_mount, stream);
-    fill_in(&sink->kafka.topic, stream);
+    placeholder_fill_in(&sink->directory.path, stream);
+    placeholder_fill_in(&sink->directory.require_mount, stream);
+    placeholder_fill_in(&sink->kafka.topic, stream);
 }
 
 bool stream_config_is_pattern(const struct stream_config *stream)
@@ -145,6 +145,9 @@ struct stream_config *stream_config_resolve(const struct stream_config *stream, 
     copy->name = alloc_text(name);
     copy->allow.users = copy_array(stream->allow.users, stream->allow.user_count, sizeof(uid_t));
     copy->allow.groups = copy_array(stream->allow.groups, stream->allow.group_count, sizeof(gid_t));
+    copy->keep_best.metric = copy_text(stream->keep_best.metric);
+    copy->keep_best.path = copy_text(stream->keep_best.path);
+    placeholder_fill_in(&copy->keep_best.path, name);
     copy->sinks = copy_array(stream->sinks, stream->sink_count, sizeof *stream->sinks);
     for (size_t i = 0; i < stream->sink_count; i++) {
         own_sink(&copy->sinks[i]);
@@ -160,6 +163,8 @@ void stream_config_clear(struct stream_config *stream)
     free(stream->sinks);
     free(stream->allow.users);
     free(stream->allow.groups);
+    free(stream->keep_best.metric);
+    free(stream->keep_best.path);
     free(stream->name);
 }
 
@@ -190,7 +195,10 @@ static bool same_properties(const struct properties *a, const struct properties 
 bool sink_config_equal(const struct sink_config *a, const struct sink_config *b)
 {
     return same_text(a->name, b->name) && a->kind == b->kind && a->format == b->format &&
-           a->required == b->required && same_text(a->directory.path, b->directory.path) &&
+           a->required == b->required && a->zero_rows == b->zero_rows &&
+           a->directory.keep_last == b->directory.keep_last &&
+           a->directory.set_aside_life == b->directory.set_aside_life &&
+           same_text(a->directory.path, b->directory.path) &&
            same_text(a->directory.require_mount, b->directory.require_mount) &&
            same_text(a->kafka.brokers, b->kafka.brokers) &&
            same_text(a->kafka.topic, b->kafka.topic) && a->kafka.partition == b->kafka.partition &&

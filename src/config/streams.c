@@ -2,20 +2,39 @@
 #include <string.h>
 
 #include "base/alloc.h"
+#include "base/clock.h"
 #include "config/sections.h"
 #include "config/words.h"
 #include "protocol/protocol.h"
 
 #define SINK_EXAMPLE "{archive: {type: directory, path: /mnt/updates}}"
-#define SINK_KEYS "type", "format", "required"
-#define DIRECTORY_KEYS "path", "require_mount"
+#define SINK_KEYS "type", "format", "required", "deletes"
+#define DIRECTORY_KEYS "path", "require_mount", "compact", "set_aside_life"
 #define KAFKA_KEYS                                                                                 \
     "brokers", "topic", "partition", "max_message_bytes", "replication_factor", "topic_config",    \
         "properties", "property_files"
 
 enum {
-    CONFIG_MAX_SINKS = 2048
+    CONFIG_MAX_SINKS = 2048,
+    MAX_KEEP_LAST = 1000000,
+    MAX_BEST_COUNT = 1000
 };
+
+#define SET_ASIDE_LIFE (SECOND * 3600 * 24 * 7)
+
+static bool read_upkeep(const struct field *sink, struct directory_config *directory,
+                        struct error *error)
+{
+    static const char *const keys[] = {"keep_last", NULL};
+    struct field compact = field_child(sink, "compact");
+    struct field keep_last = field_child(&compact, "keep_last");
+    directory->set_aside_life = SET_ASIDE_LIFE;
+    return field_duration(field_child(sink, "set_aside_life"), MILLISECOND,
+                          &directory->set_aside_life, error) &&
+           (!compact.node ||
+            (field_check_map(compact, keys, error) && field_require(keep_last, "1000", error) &&
+             field_number(keep_last, 1, MAX_KEEP_LAST, &directory->keep_last, error)));
+}
 
 static bool read_directory(const struct field *sink, struct directory_config *directory,
                            struct error *error)
@@ -23,7 +42,7 @@ static bool read_directory(const struct field *sink, struct directory_config *di
     struct field path = field_child(sink, "path");
     struct field mount = field_child(sink, "require_mount");
     if (!field_require(path, "/mnt/updates", error) ||
-        !field_path(path, true, &directory->path, error))
+        !field_path(path, true, &directory->path, error) || !read_upkeep(sink, directory, error))
         return false;
     if (strcmp(directory->path, "/") == 0)
         return field_failure(path, error, "is the root; give the sink a directory of its own");
@@ -91,6 +110,28 @@ static bool read_format(struct field field, const struct format **format, struct
     return true;
 }
 
+static bool read_deletes(struct field field, struct sink_config *sink, struct error *error)
+{
+    static const char *const choices[] = {"refuse", "zero_rows", NULL};
+    int index = 0;
+    if (field.node && sink->format->id != FORMAT_EASYREC)
+        return field_failure(field, error, "the %s format carries deletes itself; remove this key",
+                             sink->format->name);
+    if (!field_choice(field, choices, &index, error))
+        return false;
+    sink->zero_rows = index == 1;
+    return true;
+}
+
+static bool check_placeholder(struct field field, const struct stream_config *stream,
+                              const char *target, struct error *error)
+{
+    return !stream_config_is_pattern(stream) || strstr(target, STREAM_PLACEHOLDER) ||
+           field_failure(field, error,
+                         "every stream that matches \"%s\" would write to %s; put {stream} in it",
+                         stream->name, target);
+}
+
 static bool read_sink(struct field field, const struct stream_config *stream,
                       struct sink_config *sink, struct error *error)
 {
@@ -102,20 +143,17 @@ static bool read_sink(struct field field, const struct stream_config *stream,
         return field_failure_in(field, error);
     if (!read_kind(&field, &sink->kind, error) ||
         !read_format(field_child(&field, "format"), &sink->format, error) ||
+        !read_deletes(field_child(&field, "deletes"), sink, error) ||
         !field_boolean(field_child(&field, "required"), &sink->required, error))
         return false;
     if (sink->kind == SINK_KAFKA ? !kafka_section_read(&field, &sink->kafka, error)
                                  : !read_directory(&field, &sink->directory, error))
         return false;
 
-    struct field target = field_child(&field, sink_target_key(sink));
-    bool is_pattern = stream_config_is_pattern(stream);
-    if (is_pattern && !strstr(sink_target(sink), STREAM_PLACEHOLDER))
-        return field_failure(target, error,
-                             "every stream that matches \"%s\" would write to %s; put {stream} "
-                             "in it",
-                             stream->name, sink_target(sink));
-    if (!is_pattern)
+    if (!check_placeholder(field_child(&field, sink_target_key(sink)), stream, sink_target(sink),
+                           error))
+        return false;
+    if (!stream_config_is_pattern(stream))
         sink_config_fill_in(sink, stream->name);
     return true;
 }
@@ -147,6 +185,36 @@ static bool read_allow(struct field field, struct access_list *allow, struct err
     return true;
 }
 
+static bool read_keep_best(struct field field, struct stream_config *stream, struct error *error)
+{
+    static const char *const keys[] = {"metric", "mode", "count", "path", NULL};
+    static const char *const modes[] = {"max", "min", NULL};
+    struct keep_best_config *best = &stream->keep_best;
+    struct field metric = field_child(&field, "metric");
+    struct field mode = field_child(&field, "mode");
+    struct field path = field_child(&field, "path");
+    const char *name = "";
+    int index = 0;
+    if (!field.node)
+        return true;
+    best->count = 1;
+    /* The mode has no default: a wrong guess would keep the worst. */
+    if (!field_check_map(field, keys, error) || !field_require(metric, "auc", error) ||
+        !field_text(metric, &name, error) || !field_require(mode, "max` or `mode: min", error) ||
+        !field_choice(mode, modes, &index, error) ||
+        !field_number(field_child(&field, "count"), 1, MAX_BEST_COUNT, &best->count, error) ||
+        !field_require(path, "/mnt/best", error) || !field_path(path, true, &best->path, error) ||
+        !check_placeholder(path, stream, best->path, error))
+        return false;
+    if (strcmp(best->path, "/") == 0)
+        return field_failure(path, error, "is the root; give the checkpoints a directory");
+    best->metric = alloc_text(name);
+    best->lowest_wins = index == 1;
+    if (!stream_config_is_pattern(stream))
+        placeholder_fill_in(&best->path, stream->name);
+    return true;
+}
+
 static bool check_stream_name(struct field field, struct error *error)
 {
     if (!strchr(field.key, '*'))
@@ -165,13 +233,14 @@ static bool check_stream_name(struct field field, struct error *error)
 static bool read_stream(struct field field, uint64_t max_bytes, struct stream_config *stream,
                         struct error *error)
 {
-    static const char *const keys[] = {"sinks", "max_bytes", "allow", NULL};
+    static const char *const keys[] = {"sinks", "max_bytes", "allow", "keep_best", NULL};
     *stream = (struct stream_config){alloc_text(field.key), field.line, .max_bytes = max_bytes};
     struct field sinks = field_child(&field, "sinks");
     if (!check_stream_name(field, error) || !field_check_map(field, keys, error) ||
         !field_size(field_child(&field, "max_bytes"), QUOTA_MIN_BYTES, UINT64_MAX,
                     &stream->max_bytes, error) ||
         !read_allow(field_child(&field, "allow"), &stream->allow, error) ||
+        !read_keep_best(field_child(&field, "keep_best"), stream, error) ||
         !field_check_map(sinks, NULL, error))
         return false;
     size_t count = field_count(sinks);

@@ -256,8 +256,25 @@ struct welcome stream_terms(const struct stream *stream)
             min_u64(stream->daemon->config->limits.max_update_bytes, limits_of(stream).quota),
     };
     for (size_t i = 0; i < stream->outlet_count; i++)
-        terms.formats |= 1U << stream->outlets[i]->config->format->id;
+        terms.formats |=
+            format_bit(stream->outlets[i]->config->format, stream->outlets[i]->config->zero_rows);
     return terms;
+}
+
+struct sink_list *stream_list_sinks(const struct stream *stream)
+{
+    struct sink_list *list = alloc_zeroed(1, sizeof *list);
+    list->count = (uint32_t)stream->outlet_count;
+    for (uint32_t i = 0; i < list->count; i++) {
+        const struct sink_config *sink = stream->outlets[i]->config;
+        char *destination = list->sinks[i].destination;
+        text_copy(list->sinks[i].name, sizeof list->sinks[i].name, sink->name);
+        if (sink->kind == SINK_KAFKA)
+            sink_config_destination(sink, destination);
+        else if (text_is_utf8(sink->directory.path))
+            text_copy(destination, sizeof list->sinks[i].destination, sink->directory.path);
+    }
+    return list;
 }
 
 int64_t stream_newest_step(const struct stream *stream)

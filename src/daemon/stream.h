@@ -67,6 +67,8 @@ struct outlet *stream_find_outlet(const struct stream *stream, const char *name)
 struct outlet *stream_require_outlet(const struct stream *stream, const char *name,
                                      struct error *error);
 struct welcome stream_terms(const struct stream *stream);
+/* The caller frees it. */
+struct sink_list *stream_list_sinks(const struct stream *stream);
 int64_t stream_newest_step(const struct stream *stream);
 /* The newest run that the relay knows of, here or at a destination. */
 uint64_t stream_newest_known_run(const struct stream *stream);

@@ -58,7 +58,9 @@ static void welcome(struct trainer *trainer)
     trainer->accepted_number = trainer->durable_number = trainer->told_number = terms.durable;
     trainer->welcomed = true;
     trainer->told_terms = terms;
-    welcome_encode(&terms, &stream->accepted.rules, &trainer->connection->out);
+    struct sink_list *sinks = stream_list_sinks(stream);
+    welcome_encode(&terms, &stream->accepted.rules, sinks, &trainer->connection->out);
+    free(sinks);
     log_event(LEVEL_INFO, "writer_connected", LOG_TEXT("stream", stream->name),
               LOG_INT("run", terms.run), LOG_INT("pid", trainer->connection->peer.pid),
               LOG_INT("uid", trainer->connection->peer.uid));

@@ -9,3 +9,6 @@ enum {
 };
 
 extern const struct format easyrec_format;
+
+/* What the header says of an entry: a table's rows, or a tensor's elements. */
+uint64_t easyrec_count(const struct entry *entry);

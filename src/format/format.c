@@ -7,6 +7,8 @@
 #include "base/text.h"
 #include "format/easyrec.h"
 
+#define RANK_MARK ".rank"
+
 static const struct format *const all_formats[FORMAT_COUNT] = {
     [FORMAT_EASYREC] = &easyrec_format,
 };
@@ -24,6 +26,16 @@ const struct format *format_find(const char *name)
     return NULL;
 }
 
+uint32_t format_bit(const struct format *format, bool zero_rows)
+{
+    return zero_rows ? FORMAT_BIT_ZERO_ROWS : 1U << format->id;
+}
+
+bool format_takes(const struct format *format, enum update_kind kind)
+{
+    return kind != KIND_STATE || format->id != FORMAT_EASYREC;
+}
+
 bool formats_check(uint32_t formats, const struct update *update, struct error *error)
 {
     for (size_t id = 0; id < FORMAT_COUNT; id++)
@@ -32,17 +44,13 @@ bool formats_check(uint32_t formats, const struct update *update, struct error *
     return true;
 }
 
-void frame_free(struct frame *frame)
-{
-    bytes_free(&frame->header);
-    free(frame->spans);
-    *frame = (struct frame){0};
-}
-
 void frame_name_print(const struct frame_name *name, char out[FRAME_NAME_BYTES])
 {
-    text_format(out, FRAME_NAME_BYTES, "%s_update_%" PRId64 "%s", kind_name(name->kind), name->step,
-                name->format->suffix);
+    char rank[sizeof RANK_MARK + 10] = "";
+    if (name->is_piece)
+        text_format(rank, sizeof rank, RANK_MARK "%" PRIu32, name->rank);
+    text_format(out, FRAME_NAME_BYTES, "%s_update_%" PRId64 "%s%s", kind_name(name->kind),
+                name->step, rank, name->format->suffix);
 }
 
 bool frame_name_parse(const char *text, struct frame_name *name)
@@ -50,14 +58,17 @@ bool frame_name_parse(const char *text, struct frame_name *name)
     const char *digits = strpbrk(text, "0123456789");
     if (!digits)
         return false;
-    int64_t step = strtoll(digits, NULL, 10);
+    char *rest;
+    int64_t step = strtoll(digits, &rest, 10);
+    const char *rank = text_after(rest, RANK_MARK);
     /* A name is valid if printing gives it back. */
     for (unsigned kind = 0; kind < KIND_COUNT; kind++) {
         if (!text_after(text, kind_name(kind)))
             continue;
         for (size_t id = 0; id < FORMAT_COUNT; id++) {
             char printed[FRAME_NAME_BYTES];
-            *name = (struct frame_name){all_formats[id], kind, step};
+            *name = (struct frame_name){all_formats[id], kind, step, rank != NULL,
+                                        rank ? (uint32_t)strtoul(rank, NULL, 10) : 0};
             frame_name_print(name, printed);
             if (strcmp(printed, text) == 0)
                 return true;

@@ -1,8 +1,6 @@
 /* The table of sink formats, and the names of frames. No I/O, any thread, libc only. */
 #pragma once
 
-#include <sys/uio.h>
-
 #include "base/bytes.h"
 #include "update/update.h"
 
@@ -12,13 +10,8 @@ enum format_id {
     FORMAT_COUNT
 };
 
-/* An encoded frame is its spans in order. They borrow the update's arrays, and `header`. */
-struct frame {
-    struct bytes header;
-    struct iovec *spans;
-    size_t span_count;
-    uint64_t size;
-};
+/* In a set of formats: an easyrec sink that writes rows of zeros for deleted keys. */
+#define FORMAT_BIT_ZERO_ROWS (1U << 16)
 
 struct format {
     enum format_id id;
@@ -29,28 +22,30 @@ struct format {
     uint64_t entry_overhead;
     /* ERROR_FORMAT, with the remedy, for an update that the format cannot carry. */
     bool (*check)(const struct update *update, struct error *error);
-    /* `update` has passed the check. `frame` is the caller's to free, also after a failure. */
-    bool (*encode)(const struct update *update, struct frame *frame, struct error *error);
 };
 
 const struct format *format_get(enum format_id id);
 /* NULL if there is none of that name. */
 const struct format *format_find(const char *name);
+/* What a sink adds to a stream's set of formats. */
+uint32_t format_bit(const struct format *format, bool zero_rows);
+/* Whether a sink of this format writes updates of this kind. If not, it passes over them. */
+bool format_takes(const struct format *format, enum update_kind kind);
 /* Whether every format in the set of bits can carry the update. */
 bool formats_check(uint32_t formats, const struct update *update, struct error *error);
-
-void frame_free(struct frame *frame);
 
 #define FLAG_SUFFIX ".done"
 
 enum {
-    FRAME_NAME_BYTES = 64 /* with the terminator, and room for FLAG_SUFFIX */
+    FRAME_NAME_BYTES = 96 /* with the terminator, and room for FLAG_SUFFIX */
 };
 
 struct frame_name {
     const struct format *format;
     enum update_kind kind;
     int64_t step;
+    bool is_piece; /* one rank's unjoined push, in a run across hosts: the name has the rank */
+    uint32_t rank;
 };
 
 void frame_name_print(const struct frame_name *name, char out[FRAME_NAME_BYTES]);

@@ -15,13 +15,25 @@ void memory_free(struct memory *memory)
 {
     rules_free(&memory->rules);
     free(memory->clients);
+    free(memory->past_runs);
     memory_init(memory);
+}
+
+static void note_past_run(struct memory *memory, struct past_run past)
+{
+    if (memory->past_run_count == MEMORY_MAX_PAST_RUNS)
+        memmove(memory->past_runs, memory->past_runs + 1, --memory->past_run_count * sizeof past);
+    memory->past_runs =
+        alloc_checked(reallocarray(memory->past_runs, memory->past_run_count + 1, sizeof past));
+    memory->past_runs[memory->past_run_count++] = past;
 }
 
 void memory_begin_run(struct memory *memory, const struct run *run)
 {
     if (run->number <= memory->run.number)
         return;
+    if (memory->run.number != 0)
+        note_past_run(memory, (struct past_run){memory->run, rules_newest_step(&memory->rules)});
     memory->run = *run;
     memory->client_count = 0;
     rules_reset(&memory->rules, run->start_step);
@@ -96,6 +108,11 @@ void memory_encode(const struct memory *memory, struct bytes *out)
         bytes_put_u64(out, memory->clients[i].number);
     }
     bytes_put_u64(out, memory->pushed_at);
+    bytes_put_u32(out, memory->past_run_count);
+    for (uint32_t i = 0; i < memory->past_run_count; i++) {
+        run_encode(&memory->past_runs[i].run, out);
+        bytes_put_i64(out, memory->past_runs[i].newest_step);
+    }
 }
 
 bool memory_decode(const uint8_t *data, size_t size, struct memory *memory, struct error *error)
@@ -110,6 +127,12 @@ bool memory_decode(const uint8_t *data, size_t size, struct memory *memory, stru
         note_client(&read, client);
     }
     read.pushed_at = in.left > 0 ? scan_u64(&in) : 0;
+    count = in.left > 0 ? scan_u32(&in) : 0;
+    for (uint32_t i = 0; i < count && i < MEMORY_MAX_PAST_RUNS; i++) {
+        struct past_run past = {.run = run_scan(&in)};
+        past.newest_step = scan_i64(&in);
+        note_past_run(&read, past);
+    }
     if (!whole || in.failed) {
         memory_free(&read);
         return failure(error, ERROR_DAMAGED, "a memory record is malformed");

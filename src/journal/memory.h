@@ -6,7 +6,8 @@
 
 enum {
     /* Writers of the current run whose resends can be recognised; the least recent is forgotten. */
-    MEMORY_MAX_CLIENTS = 1024
+    MEMORY_MAX_CLIENTS = 1024,
+    MEMORY_MAX_PAST_RUNS = 1024 /* the oldest is forgotten */
 };
 
 struct known_client {
@@ -14,12 +15,19 @@ struct known_client {
     uint64_t number;
 };
 
+struct past_run {
+    struct run run;
+    int64_t newest_step; /* of any kind, else its start_step */
+};
+
 struct memory {
     struct run run;
     struct rules rules;
     struct known_client *clients; /* the most recent last */
     uint32_t client_count;
-    uint64_t pushed_at; /* of the newest piece */
+    uint64_t pushed_at;         /* of the newest piece */
+    struct past_run *past_runs; /* those before `run`, the oldest first */
+    uint32_t past_run_count;
 };
 
 void memory_init(struct memory *memory);

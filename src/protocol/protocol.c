@@ -129,7 +129,8 @@ bool hello_decode(struct scanner body, struct hello *hello, struct error *error)
     return well_formed(&body, "HELLO", error) && hello_check(hello, error);
 }
 
-void welcome_encode(const struct welcome *welcome, const struct rules *rules, struct bytes *out)
+void welcome_encode(const struct welcome *welcome, const struct rules *rules,
+                    const struct sink_list *sinks, struct bytes *out)
 {
     size_t start = begin(MESSAGE_WELCOME, out);
     bytes_put_u64(out, welcome->run);
@@ -137,17 +138,29 @@ void welcome_encode(const struct welcome *welcome, const struct rules *rules, st
     bytes_put_u64(out, welcome->max_update_bytes);
     bytes_put_u32(out, welcome->formats);
     rules_encode(rules, out);
+    bytes_put_u32(out, sinks->count);
+    for (uint32_t i = 0; i < sinks->count; i++) {
+        bytes_put_text(out, sinks->sinks[i].name);
+        bytes_put_text(out, sinks->sinks[i].destination);
+    }
     end(start, out);
 }
 
 bool welcome_decode(struct scanner body, struct welcome *welcome, struct rules *rules,
-                    struct error *error)
+                    struct sink_list *sinks, struct error *error)
 {
     welcome->run = scan_u64(&body);
     welcome->durable = scan_u64(&body);
     welcome->max_update_bytes = scan_u64(&body);
     welcome->formats = scan_u32(&body);
-    return well_formed(&body, "WELCOME", error) && rules_decode(&body, rules, error);
+    if (!well_formed(&body, "WELCOME", error) || !rules_decode(&body, rules, error))
+        return false;
+    sinks->count = (uint32_t)min_u64(scan_u32(&body), STREAM_MAX_SINKS);
+    for (uint32_t i = 0; i < sinks->count; i++) {
+        scan_text(&body, sinks->sinks[i].name, sizeof sinks->sinks[i].name);
+        scan_text(&body, sinks->sinks[i].destination, sizeof sinks->sinks[i].destination);
+    }
+    return well_formed(&body, "WELCOME", error);
 }
 
 void terms_encode(const struct welcome *welcome, struct bytes *out)

@@ -4,6 +4,8 @@
  * body; what it fills may point into that body. */
 #pragma once
 
+#include <limits.h>
+
 #include "base/bytes.h"
 #include "base/text.h"
 #include "update/descriptor.h"
@@ -33,6 +35,11 @@ enum message_type {
     MESSAGE_FLUSH = 4,
     MESSAGE_STATUS = 5, /* an empty body */
     MESSAGE_STEER = 6,
+    /* Each is a connection's only message; protocol/evaluation.h has their bodies. */
+    MESSAGE_EVAL_REPORT = 7,
+    MESSAGE_EVAL_FINISH = 8,
+    MESSAGE_OFFER = 9,
+    MESSAGE_PROBE = 10,
 
     MESSAGE_WELCOME = 101,
     MESSAGE_DURABLE = 102,   /* a number: of the newest durable push */
@@ -40,7 +47,8 @@ enum message_type {
     MESSAGE_WAITING = 104,
     MESSAGE_REFUSED = 105,
     MESSAGE_REPORT = 106, /* JSON, filling the body: the answer to STATUS or STEER */
-    MESSAGE_TERMS = 107
+    MESSAGE_TERMS = 107,
+    MESSAGE_ANSWER = 108 /* to one of 7 to 10 */
 };
 
 struct message_header {
@@ -80,10 +88,20 @@ struct welcome {
     uint32_t formats;          /* for formats_check */
 };
 
-void welcome_encode(const struct welcome *welcome, const struct rules *rules, struct bytes *out);
+/* It ends a WELCOME, so that a trainer can read its sinks back. In the config's order. */
+struct sink_list {
+    uint32_t count;
+    struct {
+        char name[NAME_MAX_BYTES + 1];
+        char destination[PATH_MAX]; /* a path, or kafka://brokers/topic */
+    } sinks[STREAM_MAX_SINKS];
+};
+
+void welcome_encode(const struct welcome *welcome, const struct rules *rules,
+                    const struct sink_list *sinks, struct bytes *out);
 /* `rules` as for rules_decode. They cover what is durable. */
 bool welcome_decode(struct scanner body, struct welcome *welcome, struct rules *rules,
-                    struct error *error);
+                    struct sink_list *sinks, struct error *error);
 /* A reload has changed a welcome's max_update_bytes or formats. Decoding sets only these. */
 void terms_encode(const struct welcome *welcome, struct bytes *out);
 bool terms_decode(struct scanner body, struct welcome *welcome, struct error *error);

@@ -36,6 +36,10 @@ struct sink_resume {
     struct position written; /* the last update confirmed; zeros if none */
     uint64_t bookmark;       /* what settle gave with it; else 0 */
     uint64_t journal;        /* this relay's origin.journal */
+    /* With hosts above 1, the destination is partition or subdirectory `host`, and every put is one
+     * rank's piece, empty ones too. `written` and `bookmark` are zeros unless they are of that. */
+    uint32_t host;
+    uint32_t hosts;
 };
 
 /* How the destination really ends. Zeros if it holds nothing that a relay wrote. */
@@ -68,7 +72,8 @@ struct sink_backend {
     void (*close)(void *sink);
 
     /* Comes before a run's first put after each open, with nothing unconfirmed. It may be repeated
-     * for one run. May be NULL. */
+     * for one run. Across hosts it must leave the run's announcement where readers of this host's
+     * share see it. May be NULL. */
     bool (*begin_run)(void *sink, const struct manifest *run, struct error *error);
 
     /* Starts to write an update that is not empty and has passed the format's check. Its arrays

@@ -239,9 +239,9 @@ static bool skip(struct delivery *delivery, enum skip_extent extent, struct erro
         if (first == 0 && reading_is_due(reading, &cursor)) {
             first = cursor.sequence + 1;
             if (reading->type == READING_UPDATE)
-                frame_name_print(
-                    &(struct frame_name){delivery->config->format, update->kind, update->step},
-                    example);
+                frame_name_print(&(struct frame_name){delivery->config->format, update->kind,
+                                                      update->step, false, 0},
+                                 example);
         }
         cursor_drop(&cursor, reading, GAP_SKIPPED);
     }

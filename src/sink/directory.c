@@ -10,6 +10,7 @@
 #include "base/clock.h"
 #include "base/crash_point.h"
 #include "base/text.h"
+#include "format/frame.h"
 #include "sink/directory_open.h"
 #include "sink/set_aside.h"
 
@@ -34,6 +35,7 @@ struct directory_sink {
     const struct sink_host *host;
     struct layout layout;
     struct checksum *checksum;
+    uint8_t *scratch;     /* for values that are made as they are written */
     uint64_t newest_run;  /* among the run files, when last seen */
     struct position held; /* this journal has delivered up to here, as of the open */
     uint64_t cleared_run; /* with cleared_kinds: no frame of another run lies ahead */
@@ -75,6 +77,7 @@ static void destroy(void *instance)
 {
     struct directory_sink *sink = instance;
     checksum_destroy(sink->checksum);
+    free(sink->scratch);
     free(sink);
 }
 
@@ -198,15 +201,17 @@ static bool write_spans(struct directory_sink *sink, const struct file *file,
     uint64_t written_back = 0;
     checksum_reset(sink->checksum);
     for (size_t i = 0; i < frame->span_count; i++) {
-        const uint8_t *data = frame->spans[i].iov_base;
-        for (size_t left = frame->spans[i].iov_len; left > 0;) {
-            size_t size = min_u64(left, WRITE_BYTES - offset % WRITE_BYTES);
+        const struct span *span = &frame->spans[i];
+        if (span->source && !sink->scratch)
+            sink->scratch = alloc_zeroed(WRITE_BYTES, 1);
+        for (uint64_t done = 0; done < span->size;) {
+            size_t size = min_u64(span->size - done, WRITE_BYTES - offset % WRITE_BYTES);
+            const uint8_t *data = span_view(span, done, size, sink->scratch);
             checksum_add(sink->checksum, data, size);
             if (!file_write(file, data, size, offset, error))
                 return false;
             crash_point("deliver.in_frame");
-            data += size;
-            left -= size;
+            done += size;
             offset += size;
             if (offset - written_back < WRITEBACK_BYTES)
                 continue;
@@ -254,7 +259,7 @@ static bool write_update(struct directory_sink *sink, struct batched *item,
 {
     struct frame_files files = frame_files_of(&item->name);
     struct frame frame;
-    bool written = manifest.name.format->encode(update, &frame, error) &&
+    bool written = frame_encode(update, &manifest, &frame, error) &&
                    open_frame(sink, item, &manifest, files.frame, error) &&
                    write_spans(sink, &item->frame, &frame, error);
     manifest.frame_bytes = frame.size;

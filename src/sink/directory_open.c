@@ -166,7 +166,7 @@ bool directory_find_tail(const struct layout *layout, const struct format *forma
      * first, and may leave manifests, but never touches the runs. So the end was lost only if the
      * last frame's manifest is gone, and an earlier frame of its kind and run is not. */
     struct frame_name last = {format, (enum update_kind)((resume->bookmark & 3) - 1),
-                              (int64_t)(resume->bookmark >> 2)};
+                              (int64_t)(resume->bookmark >> 2), false, 0};
     struct manifest manifest;
     bool found;
     if (!read_frame_manifest(layout, &last, &manifest, &found, error))

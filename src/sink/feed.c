@@ -51,7 +51,7 @@ static bool open_destination(struct feed *feed, struct error *error)
     struct place *place = feed->place;
     struct sink_tail *tail = &feed->tail;
     struct sink_resume resume = {place->cursor.written, place->cursor.bookmark,
-                                 place->cursor.journal};
+                                 place->cursor.journal, .hosts = 1};
     feed->origin.journal = place->cursor.journal;
     feed->is_open = true;
     feed->begun_run = 0;
@@ -219,7 +219,7 @@ static bool ship(struct feed *feed, struct error *error)
         return refuse_damage(feed, error);
 
     struct manifest manifest = manifest_for(feed, &reading->content.piece, reading->sequence);
-    manifest.name = (struct frame_name){format, update->kind, update->step};
+    manifest.name = (struct frame_name){format, update->kind, update->step, false, 0};
     if (!feed->backend->put(feed->sink, update, &manifest, error))
         return false;
     crash_point("deliver.after_put");

@@ -6,7 +6,6 @@
  * and not a guess, says where to go on. */
 #include <malloc.h>
 #include <stdlib.h>
-#include <string.h>
 
 #include "base/alloc.h"
 #include "base/checksum.h"
@@ -151,14 +150,13 @@ static uint64_t copy_frame(struct checksum *checksum, const struct frame *frame,
 {
     checksum_reset(checksum);
     for (size_t i = 0; i < frame->span_count; i++) {
-        const uint8_t *from = frame->spans[i].iov_base;
-        for (uint64_t left = frame->spans[i].iov_len; left > 0;) {
-            uint64_t size = min_u64(left, COPY_BYTES);
-            memcpy(to, from, size);
+        const struct span *span = &frame->spans[i];
+        for (uint64_t done = 0; done < span->size;) {
+            uint64_t size = min_u64(span->size - done, COPY_BYTES);
+            span_copy(span, done, size, to);
             checksum_add(checksum, to, size);
             to += size;
-            from += size;
-            left -= size;
+            done += size;
         }
     }
     return checksum_value(checksum);
@@ -209,7 +207,7 @@ static bool put(void *instance, const struct update *update, const struct manife
     do {
         struct frame frame;
         split_next(&split, bounds, KAFKA_BOUND_COUNT);
-        ok = manifest->name.format->encode(&split.part, &frame, error) &&
+        ok = frame_encode(&split.part, manifest, &frame, error) &&
              queue_frame(sink, &split, &frame, manifest, error);
         frame_free(&frame);
     } while (ok && split.end < split.total);

@@ -48,7 +48,7 @@ static bool measure(const struct update *content, const struct manifest *manifes
                     struct part_range range, struct record_size *size, struct error *error)
 {
     struct frame frame;
-    bool encoded = manifest->name.format->encode(content, &frame, error);
+    bool encoded = frame_encode(content, manifest, &frame, error);
     size->frame = frame.size;
     frame_free(&frame);
     if (!encoded)
@@ -115,7 +115,7 @@ static bool check_units(const struct kafka_limits *limits, const struct update *
             continue;
         range.first = range.end - 1;
         struct entry unit = entry_slice(entry, 0, 1);
-        struct update alone = {update->kind, update->step, 1, &unit};
+        struct update alone = {update->kind, update->step, 1, &unit, NULL};
         struct record_size size;
         const char *what = update->kind == KIND_SPARSE ? "one row" : "it cannot be split, and";
         if (!within(bounds, &alone) && (!measure(&alone, manifest, range, &size, error) ||

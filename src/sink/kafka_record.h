@@ -2,7 +2,7 @@
 #pragma once
 
 #include "config/config.h"
-#include "format/manifest.h"
+#include "format/frame.h"
 #include "update/split.h"
 
 #define KAFKA_HEADER_NAME "steprelay"

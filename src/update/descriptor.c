@@ -26,6 +26,8 @@ void descriptor_encode(const struct update *update, struct bytes *out)
             bytes_put_u64(out, entry->shape[axis]);
         bytes_put_text(out, entry->name);
     }
+    if (update->kind == KIND_STATE && update->config)
+        bytes_put(out, update->config, strlen(update->config));
 }
 
 static void scan_entry(struct scanner *in, struct entry *entry, char *name, size_t name_room)
@@ -72,6 +74,12 @@ bool descriptor_decode(const uint8_t *data, size_t size, struct update *update, 
     for (uint32_t i = 0; i < read.entry_count; i++) {
         scan_entry(&in, &read.entries[i], name, (size_t)(names_end - name));
         name += strlen(name) + 1;
+    }
+    if (read.kind == KIND_STATE && !in.failed && in.left > 0) {
+        size_t config_bytes = in.left;
+        read.config = memcpy(name, scan_bytes(&in, config_bytes), config_bytes);
+        name[config_bytes] = '\0';
+        in.failed = strlen(name) != config_bytes;
     }
     bool whole = !in.failed && in.left == 0;
     if (!whole)

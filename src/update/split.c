@@ -37,7 +37,11 @@ struct entry entry_slice(const struct entry *entry, uint64_t first, uint64_t cou
     slice.shape[0] = min_u64(count, entry->shape[0] - first_row);
     slice.deleted_count = count - slice.shape[0];
     slice.keys += first_row * key_bytes;
-    slice.values += first_row * entry->shape[1] * type_size(entry->value_type);
+    uint64_t skipped = first_row * entry->shape[1] * type_size(entry->value_type);
+    if (slice.source)
+        slice.source_offset += skipped;
+    else
+        slice.values += skipped;
     if (slice.deleted_count > 0)
         slice.deleted += (first - first_row) * key_bytes;
     return slice;

@@ -88,6 +88,28 @@ uint64_t entry_deleted_bytes(const struct entry *entry)
     return entry->deleted_count * type_size(entry->key_type);
 }
 
+struct span entry_values(const struct entry *entry)
+{
+    return (struct span){entry->values, entry_values_bytes(entry), entry->source,
+                         entry->source_offset};
+}
+
+void span_copy(const struct span *span, uint64_t offset, size_t size, uint8_t *out)
+{
+    if (span->source)
+        span->source->read(span->source, span->offset + offset, size, out);
+    else if (size > 0)
+        memcpy(out, span->data + offset, size);
+}
+
+const uint8_t *span_view(const struct span *span, uint64_t offset, size_t size, uint8_t *scratch)
+{
+    if (!span->source)
+        return span->data + offset;
+    span_copy(span, offset, size, scratch);
+    return scratch;
+}
+
 bool entry_is_empty(const struct entry *entry)
 {
     return entry->key_type != TYPE_NONE && entry->shape[0] == 0 && entry->deleted_count == 0;
@@ -180,6 +202,12 @@ bool update_check(const struct update *update, struct error *error)
                        "the update has %" PRIu32 " entries, and the limit is %d; join the "
                        "partitions of a table, or spread the entries over several steps",
                        update->entry_count, UPDATE_MAX_ENTRIES);
+    if (update->config &&
+        (strlen(update->config) > STATE_MAX_CONFIG_BYTES || !text_is_utf8(update->config)))
+        return failure(error, ERROR_LIMIT,
+                       "the config of state step %" PRId64 " has %zu bytes; give at most %d bytes "
+                       "of UTF-8, and push large arrays as weights",
+                       update->step, strlen(update->config), STATE_MAX_CONFIG_BYTES);
     uint64_t total = 0;
     for (uint32_t i = 0; i < update->entry_count; i++) {
         const struct entry *entry = &update->entries[i];
@@ -239,4 +267,5 @@ void update_free(struct update *update)
     free(update->entries);
     update->entries = NULL;
     update->entry_count = 0;
+    update->config = NULL;
 }

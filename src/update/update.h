@@ -2,6 +2,7 @@
 #pragma once
 
 #include <stdbool.h>
+#include <stddef.h>
 #include <stdint.h>
 
 #include "base/error.h"
@@ -10,6 +11,7 @@ enum {
     UPDATE_MAX_ENTRIES = 16384,
     ENTRY_MAX_DIMENSIONS = 8,
     ENTRY_MAX_NAME_BYTES = 255,
+    STATE_MAX_CONFIG_BYTES = 512 * 1024,
     PAYLOAD_ALIGNMENT = 8
 };
 
@@ -45,7 +47,24 @@ enum element_type {
     TYPE_COUNT
 };
 
-/* One table's rows, or one tensor. It owns nothing. */
+/* Values that are put together only as they are read, so that they never lie in memory whole. One
+ * thread reads at a time, and is fastest going forwards. */
+struct value_source {
+    void (*read)(const struct value_source *source, uint64_t offset, size_t size, uint8_t *out);
+};
+
+/* Bytes in memory at `data`, or else in `source` from `offset` on. */
+struct span {
+    const uint8_t *data;
+    uint64_t size;
+    const struct value_source *source;
+    uint64_t offset;
+};
+
+/* One table's rows, or one tensor. It owns nothing.
+ *
+ * Entries with one id are shares of one table. An update's deletes apply before its rows, and of
+ * two rows with one key the later counts. */
 struct entry {
     int64_t id;
     const char *name;           /* "" if it has none */
@@ -60,6 +79,9 @@ struct entry {
     const uint8_t *keys;
     const uint8_t *values;
     const uint8_t *deleted;
+    /* If it is set, `values` is NULL. Writers of frames take both through entry_values. */
+    const struct value_source *source;
+    uint64_t source_offset;
 };
 
 struct update {
@@ -67,6 +89,7 @@ struct update {
     int64_t step;
     uint32_t entry_count;
     struct entry *entries;
+    const char *config; /* of a state update: JSON. Else NULL. A decoder puts it with the names */
 };
 
 const char *kind_name(enum update_kind kind);
@@ -85,6 +108,10 @@ uint64_t entry_elements(const struct entry *entry);
 uint64_t entry_keys_bytes(const struct entry *entry);
 uint64_t entry_values_bytes(const struct entry *entry);
 uint64_t entry_deleted_bytes(const struct entry *entry);
+struct span entry_values(const struct entry *entry);
+void span_copy(const struct span *span, uint64_t offset, size_t size, uint8_t *out);
+/* The same bytes where they lie, or else in `scratch`. */
+const uint8_t *span_view(const struct span *span, uint64_t offset, size_t size, uint8_t *scratch);
 /* A table with neither rows nor deletes. */
 bool entry_is_empty(const struct entry *entry);
 

@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "format/easyrec.h"
+#include "format/easyrec_encode.h"
 #include "format/easyrec_parse.h"
 #include "format/manifest.h"
 #include "fuzz.h"
@@ -17,9 +18,9 @@ static void flatten(const struct update *update, struct bytes *out)
 {
     struct frame frame;
     struct error error;
-    REQUIRE(easyrec_format.check(update, &error) && easyrec_format.encode(update, &frame, &error));
+    REQUIRE(easyrec_format.check(update, &error) && easyrec_encode(update, &frame, &error));
     for (size_t i = 0; i < frame.span_count; i++)
-        bytes_put(out, frame.spans[i].iov_base, frame.spans[i].iov_len);
+        bytes_put(out, frame.spans[i].data, frame.spans[i].size);
     frame_free(&frame);
 }
 

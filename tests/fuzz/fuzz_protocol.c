@@ -13,6 +13,8 @@ struct conversation {
     struct error error;
 };
 
+static struct sink_list sinks = {1, {{"archive", "/mnt/updates"}}};
+
 static bool take_hello(struct conversation *talk, struct scanner body)
 {
     struct hello hello;
@@ -60,8 +62,9 @@ static bool take_reply(struct conversation *talk, uint16_t type, struct scanner 
     struct waiting waiting;
     struct refusal refusal;
     uint64_t number;
-    if (type == MESSAGE_WELCOME && welcome_decode(body, &talk->welcome, &talk->rules, &talk->error))
-        welcome_encode(&talk->welcome, &talk->rules, &talk->again);
+    if (type == MESSAGE_WELCOME &&
+        welcome_decode(body, &talk->welcome, &talk->rules, &sinks, &talk->error))
+        welcome_encode(&talk->welcome, &talk->rules, &sinks, &talk->again);
     else if (type == MESSAGE_WAITING && waiting_decode(body, &waiting, &talk->error))
         waiting_encode(waiting.subject, waiting.cause, &talk->again);
     else if (type == MESSAGE_REFUSED && refusal_decode(body, &refusal, &talk->error))
@@ -129,7 +132,7 @@ void fuzz_make_seeds(void)
     rules_reset(&rules, 10);
     REQUIRE(rules_check(&rules, &sparse, &error));
     rules_accept(&rules, &sparse);
-    welcome_encode(&(struct welcome){9, 0, GIB, 1U << FORMAT_EASYREC}, &rules, &seed);
+    welcome_encode(&(struct welcome){9, 0, GIB, 1U << FORMAT_EASYREC}, &rules, &sinks, &seed);
     rules_free(&rules);
     sparse.step++;
     push_encode(1, 0, &sparse, &seed);

@@ -1,6 +1,7 @@
 #include <string.h>
 
 #include "format/easyrec.h"
+#include "format/easyrec_encode.h"
 #include "samples.h"
 #include "suite.h"
 
@@ -43,9 +44,9 @@ START_TEST(random_updates_match_an_independent_encoder)
         sample_seed(seed);
         sample_draw(&sample, seed % 2 ? KIND_SPARSE : KIND_DENSE, (int64_t)sample_below(2 * GIB));
         ck_assert(easyrec_format.check(&sample.update, &error) &&
-                  easyrec_format.encode(&sample.update, &frame, &error));
+                  easyrec_encode(&sample.update, &frame, &error));
         for (size_t i = 0; i < frame.span_count; i++)
-            bytes_put(&actual, frame.spans[i].iov_base, frame.spans[i].iov_len);
+            bytes_put(&actual, frame.spans[i].data, frame.spans[i].size);
         encode_plainly(&sample.update, &expected);
         expect_same_bytes(&actual, &expected);
         ck_assert_uint_eq(frame.size, expected.size);
@@ -59,14 +60,15 @@ END_TEST
 static void expect_refusal(enum update_kind kind, int64_t step, struct entry entry,
                            const char *words)
 {
-    ck_assert(!easyrec_format.check(&(struct update){kind, step, 1, &entry}, &error));
+    ck_assert(!easyrec_format.check(&(struct update){kind, step, 1, &entry, NULL}, &error));
     expect_error(&error, ERROR_FORMAT, words);
 }
 
 START_TEST(what_the_frame_cannot_say_is_refused_with_the_remedy)
 {
     struct entry entry = sample_table(INT32_MAX, INT32_MAX, 1);
-    ck_assert(easyrec_format.check(&(struct update){KIND_SPARSE, INT32_MAX, 1, &entry}, &error));
+    ck_assert(
+        easyrec_format.check(&(struct update){KIND_SPARSE, INT32_MAX, 1, &entry, NULL}, &error));
     expect_refusal(KIND_SPARSE, INT64_C(1) << 31, entry, "step 2147483648");
     expect_refusal(KIND_SPARSE, 1, sample_table(INT64_C(1) << 31, 1, 1), "use an id up to");
     expect_refusal(KIND_SPARSE, 1, sample_table(0, 2 * GIB, 1), "several entries");

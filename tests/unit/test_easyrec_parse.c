@@ -2,6 +2,7 @@
 #include <string.h>
 
 #include "format/easyrec.h"
+#include "format/easyrec_encode.h"
 #include "format/easyrec_parse.h"
 #include "suite.h"
 
@@ -19,9 +20,9 @@ static void expect_encodes_back(const struct update *update, const void *origina
     struct frame frame;
     struct error error;
     struct bytes joined = {0};
-    ck_assert(easyrec_format.encode(update, &frame, &error));
+    ck_assert(easyrec_encode(update, &frame, &error));
     for (size_t i = 0; i < frame.span_count; i++)
-        bytes_put(&joined, frame.spans[i].iov_base, frame.spans[i].iov_len);
+        bytes_put(&joined, frame.spans[i].data, frame.spans[i].size);
     ck_assert_uint_eq(joined.size, size);
     ck_assert_mem_eq(joined.data, original, size);
     bytes_free(&joined);

@@ -70,15 +70,19 @@ END_TEST
 START_TEST(a_welcome_lets_the_client_refuse_as_the_daemon_would)
 {
     struct entry table = sample_table(3, 1, 2);
-    struct update update = {KIND_SPARSE, 11, 1, &table};
+    struct update update = {KIND_SPARSE, 11, 1, &table, NULL};
     struct rules rules = {0};
     struct welcome read;
     rules_reset(&rules, 10);
     ck_assert(rules_check(&rules, &update, &error));
     rules_accept(&rules, &update);
-    welcome_encode(&(struct welcome){9, 4, 16, 1}, &rules, &out);
+    static struct sink_list sinks = {1, {{"archive", "/mnt/updates"}}};
+    welcome_encode(&(struct welcome){9, 4, 16, 1}, &rules, &sinks, &out);
+    memset(&sinks, 0, sizeof sinks);
     rules_free(&rules);
-    ck_assert(welcome_decode(body_of(MESSAGE_WELCOME), &read, &rules, &error));
+    ck_assert(welcome_decode(body_of(MESSAGE_WELCOME), &read, &rules, &sinks, &error));
+    ck_assert_uint_eq(sinks.count, 1);
+    ck_assert_str_eq(sinks.sinks[0].destination, "/mnt/updates");
     ck_assert(read.run == 9 && read.durable == 4 && rules.start_step == 10);
     ck_assert(welcome_admits(&read, &update, &error));
     table.value_type = TYPE_INT32;

@@ -39,7 +39,7 @@ for _class in (Error, Refused, Timeout, Superseded, Gap):
     _class.__module__ = "steprelay"
 
 # By enum steprelay_code.
-_CLASSES = {1: Refused, 2: Timeout, 3: Superseded}
+_CLASSES = {1: Refused, 2: Timeout, 3: Superseded, 6: Gap}
 
 
 def from_library(code: int, message: bytes, reason: str, dropped: list[tuple[str, int]]) -> Error:

@@ -1,0 +1,23 @@
+/* Reads a sink back as whole updates in order, whether one host wrote it or several. It is behind
+ * the reader's public API and the command line. One thread at a time uses a follower. */
+#pragma once
+
+#include "reader/lane.h"
+
+struct follower;
+
+/* What a location names. ERROR_INVALID, with the remedy, for any other URL. */
+const struct lane_backend *source_backend(const char *location, struct error *error);
+
+/* `source` outlives it. No I/O. */
+struct follower *follower_open(const struct source *source, const struct lane_start *start,
+                               struct error *error);
+/* As a lane's `next`, but it gives no pieces, no announcements and no empty updates. A manifest's
+ * position can be given as `after` to a later follower, and `previous` is the position that this
+ * follower gave last, or began after. Its placement has the run's world size and hosts. */
+bool follower_next(struct follower *follower, uint64_t patience, uint64_t deadline,
+                   struct held_update **held, struct error *error);
+/* As a lane's `exists`. */
+bool follower_source_exists(struct follower *follower, uint64_t deadline, bool *exists,
+                            struct error *error);
+void follower_close(struct follower *follower);

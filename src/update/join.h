@@ -1,0 +1,29 @@
+/* Makes one update of every rank's piece of a sparse step. No I/O, any thread.
+ *
+ * Whole rows pass through where they lie. Column slices become entries with a `source`, which puts
+ * rows together as they are read. The result depends on the pieces' content and ranks alone. */
+#pragma once
+
+#include "update/update.h"
+
+/* Room for the index that slices need whose keys come in different orders. */
+struct join_scratch {
+    /* Zeroed and aligned to 8, and valid until the join is freed; the caller gives it back. */
+    void *(*take)(void *context, uint64_t bytes, struct error *error);
+    void *context;
+};
+
+struct join;
+
+/* In both, `pieces[rank]` is that rank's, and a failure of the pieces is ERROR_RANKS, with the
+ * step, the table and the ranks in its text. */
+
+/* What the descriptors alone can show, so the pieces need no arrays. */
+bool join_check_layout(const struct update *pieces, uint32_t count, struct error *error);
+/* Checks the layout and the keys. The pieces and their arrays outlive the join. With a NULL
+ * `scratch` it allocates. */
+struct join *join_create(const struct update *pieces, uint32_t count,
+                         const struct join_scratch *scratch, struct error *error);
+/* It has passed update_check, and has no column slices and no empty entries. */
+const struct update *join_result(const struct join *join);
+void join_free(struct join *join);
