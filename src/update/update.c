@@ -65,12 +65,23 @@ uint64_t type_size(enum element_type type)
     return (unsigned)type < TYPE_COUNT ? types[type].size : 0;
 }
 
-uint64_t entry_elements(const struct entry *entry)
+static uint64_t shape_elements(const struct entry *entry)
 {
     uint64_t elements = 1;
     for (uint32_t i = 0; i < entry->dimensions; i++)
         elements *= entry->shape[i];
     return elements;
+}
+
+uint64_t entry_elements(const struct entry *entry)
+{
+    bool is_cut_tensor = entry->key_type == TYPE_NONE && entry->cut.end > 0;
+    return is_cut_tensor ? entry->cut.end - entry->cut.first : shape_elements(entry);
+}
+
+uint64_t entry_full_width(const struct entry *entry)
+{
+    return entry->full_width > 0 ? entry->full_width : entry->shape[1];
 }
 
 uint64_t entry_keys_bytes(const struct entry *entry)
@@ -110,6 +121,15 @@ const uint8_t *span_view(const struct span *span, uint64_t offset, size_t size, 
     return scratch;
 }
 
+bool entry_is_like(const struct entry *a, const struct entry *b)
+{
+    return a->id == b->id && strcmp(a->name, b->name) == 0 && a->key_type == b->key_type &&
+           a->value_type == b->value_type && a->dimensions == b->dimensions &&
+           memcmp(a->shape, b->shape, a->dimensions * sizeof *a->shape) == 0 &&
+           a->deleted_count == b->deleted_count && a->first_column == b->first_column &&
+           a->full_width == b->full_width && memcmp(&a->cut, &b->cut, sizeof a->cut) == 0;
+}
+
 bool entry_is_empty(const struct entry *entry)
 {
     return entry->key_type != TYPE_NONE && entry->shape[0] == 0 && entry->deleted_count == 0;
@@ -133,6 +153,23 @@ static bool size_is_possible(const struct entry *entry)
         if (__builtin_mul_overflow(elements, max_u64(entry->shape[i], 1), &elements))
             return false;
     return elements <= UPDATE_MAX_BYTES && entry->deleted_count <= UPDATE_MAX_BYTES;
+}
+
+static bool cut_is_possible(const struct entry *entry)
+{
+    const struct entry_cut *cut = &entry->cut;
+    if (cut->end == 0)
+        return cut->first == 0 && cut->rows == 0 && cut->deleted_count == 0;
+    if (cut->first >= cut->end)
+        return false;
+    if (entry->key_type == TYPE_NONE)
+        return cut->end <= shape_elements(entry) && cut->rows == 0 && cut->deleted_count == 0;
+    struct entry whole = *entry;
+    whole.shape[0] = cut->rows;
+    whole.deleted_count = cut->deleted_count;
+    return size_is_possible(&whole) && cut->end <= cut->rows + cut->deleted_count &&
+           entry->shape[0] == min_u64(cut->end, cut->rows) - min_u64(cut->first, cut->rows) &&
+           entry->shape[0] + entry->deleted_count == cut->end - cut->first;
 }
 
 static bool check_table(const struct entry *entry, struct error *error)
@@ -171,6 +208,8 @@ static bool check_entry(enum update_kind kind, const struct entry *entry, struct
                        entry->dimensions, ENTRY_MAX_DIMENSIONS);
     if (!size_is_possible(entry))
         return failure(error, ERROR_LIMIT, "the shape is beyond any memory; correct it");
+    if (!cut_is_possible(entry))
+        return failure(error, ERROR_INVALID, "its range in the part does not fit its shape");
     if (kind == KIND_SPARSE)
         return check_table(entry, error);
     if (entry->key_type != TYPE_NONE || entry->deleted_count > 0 || entry->first_column > 0 ||
@@ -191,7 +230,7 @@ void entry_add_context(const struct update *update, const struct entry *entry, s
 bool update_check(const struct update *update, struct error *error)
 {
     if ((unsigned)update->kind >= KIND_COUNT)
-        return failure(error, ERROR_INVALID, "kind %u is unknown; use 0 (dense) or 1 (sparse)",
+        return failure(error, ERROR_INVALID, "kind %u is unknown; use 0 (dense), 1 (sparse) or 2 (state)",
                        (unsigned)update->kind);
     if (update->step < 0)
         return failure(error, ERROR_STEP,

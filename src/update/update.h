@@ -61,6 +61,14 @@ struct span {
     uint64_t offset;
 };
 
+/* Which units (see split.h) of an entry lie in one part of a split update. Zeros if all do. */
+struct entry_cut {
+    uint64_t first;
+    uint64_t end;
+    uint64_t rows; /* of the whole table; the entry's own two counts are the part's */
+    uint64_t deleted_count;
+};
+
 /* One table's rows, or one tensor. It owns nothing.
  *
  * Entries with one id are shares of one table. An update's deletes apply before its rows, and of
@@ -82,6 +90,7 @@ struct entry {
     /* If it is set, `values` is NULL. Writers of frames take both through entry_values. */
     const struct value_source *source;
     uint64_t source_offset;
+    struct entry_cut cut; /* a cut tensor keeps its shape, and `values` has only these elements */
 };
 
 struct update {
@@ -105,6 +114,8 @@ bool update_check(const struct update *update, struct error *error);
 void entry_add_context(const struct update *update, const struct entry *entry, struct error *error);
 
 uint64_t entry_elements(const struct entry *entry);
+/* Of the table's rows, also if the entry has only some of their columns. */
+uint64_t entry_full_width(const struct entry *entry);
 uint64_t entry_keys_bytes(const struct entry *entry);
 uint64_t entry_values_bytes(const struct entry *entry);
 uint64_t entry_deleted_bytes(const struct entry *entry);
@@ -112,6 +123,8 @@ struct span entry_values(const struct entry *entry);
 void span_copy(const struct span *span, uint64_t offset, size_t size, uint8_t *out);
 /* The same bytes where they lie, or else in `scratch`. */
 const uint8_t *span_view(const struct span *span, uint64_t offset, size_t size, uint8_t *scratch);
+/* Whether they are equal in all but their arrays. */
+bool entry_is_like(const struct entry *a, const struct entry *b);
 /* A table with neither rows nor deletes. */
 bool entry_is_empty(const struct entry *entry);
 
