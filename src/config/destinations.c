@@ -98,11 +98,41 @@ static bool check_earlier(const struct config *config, struct place place, struc
     return true;
 }
 
+static bool check_best(const struct config *config, const struct stream_config *stream,
+                       struct error *error)
+{
+    const char *path = stream->keep_best.path;
+    if (path_is_within(path, config->journal.dir))
+        return failure(error, ERROR_INVALID,
+                       "%s is within the journal's folder %s; give a folder outside it", path,
+                       config->journal.dir);
+    for (size_t i = 0; i < config->stream_count; i++) {
+        const struct stream_config *other = &config->streams[i];
+        if (other != stream && stream_config_is_pattern(stream))
+            continue; /* two patterns never take the same name */
+        if (other < stream && other->keep_best.path && strcmp(other->keep_best.path, path) == 0)
+            return failure(error, ERROR_INVALID,
+                           "%s also holds the best checkpoints of stream %s; give each its own",
+                           path, other->name);
+        for (size_t j = 0; j < other->sink_count; j++)
+            if (other->sinks[j].kind == SINK_DIRECTORY &&
+                path_is_within(path, other->sinks[j].directory.path))
+                return failure(error, ERROR_INVALID,
+                               "%s is within the directory of streams.%s.sinks.%s, which holds "
+                               "only updates; give a folder beside it",
+                               path, other->name, other->sinks[j].name);
+    }
+    return true;
+}
+
 bool destinations_check(struct field streams, const struct config *config, struct error *error)
 {
     for (size_t i = 0; i < config->stream_count; i++) {
         struct field stream = field_member(&streams, i);
         struct field sinks = field_child(&stream, "sinks");
+        struct field best = field_child(&stream, "keep_best");
+        if (best.node && !check_best(config, &config->streams[i], error))
+            return field_failure_in(field_child(&best, "path"), error);
         for (size_t j = 0; j < config->streams[i].sink_count; j++) {
             struct place place = {&config->streams[i], &config->streams[i].sinks[j]};
             struct field sink = field_member(&sinks, j);

@@ -12,7 +12,8 @@
 #include "base/text.h"
 #include "config/words.h"
 
-#define DURATION_MAX (86400 * SECOND)
+#define DAY (86400 * SECOND)
+#define LIFETIME_MAX (3650 * DAY)
 /* A group's entry lists all of its members. */
 #define ACCOUNT_ENTRY_BYTES (4 * MIB)
 
@@ -194,7 +195,8 @@ bool field_size(struct field field, uint64_t min, uint64_t max, uint64_t *out, s
     return true;
 }
 
-bool field_duration(struct field field, uint64_t min, uint64_t *out, struct error *error)
+static bool read_duration(struct field field, uint64_t min, uint64_t max, uint64_t *out,
+                          struct error *error)
 {
     const char *text = NULL;
     if (!field_text(field, &text, error))
@@ -203,10 +205,20 @@ bool field_duration(struct field field, uint64_t min, uint64_t *out, struct erro
         return true;
     if (!duration_parse(text, 0, out, error))
         return field_failure_in(field, error);
-    if (*out < min || *out > DURATION_MAX)
-        return field_failure(field, error, "%s is out of range; give %" PRIu64 "ms to 24h", text,
-                             min / MILLISECOND);
+    if (*out < min || *out > max)
+        return field_failure(field, error, "%s is out of range; give %" PRIu64 "ms to %" PRIu64 "d",
+                             text, min / MILLISECOND, max / DAY);
     return true;
+}
+
+bool field_duration(struct field field, uint64_t min, uint64_t *out, struct error *error)
+{
+    return read_duration(field, min, DAY, out, error);
+}
+
+bool field_lifetime(struct field field, uint64_t *out, struct error *error)
+{
+    return read_duration(field, MILLISECOND, LIFETIME_MAX, out, error);
 }
 
 static bool find_user(const char *name, char *scratch, uint32_t *id)

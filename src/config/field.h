@@ -43,6 +43,8 @@ bool field_number(struct field field, uint32_t min, uint32_t max, uint32_t *out,
                   struct error *error);
 bool field_size(struct field field, uint64_t min, uint64_t max, uint64_t *out, struct error *error);
 bool field_duration(struct field field, uint64_t min, uint64_t *out, struct error *error);
+/* A duration that may be years. */
+bool field_lifetime(struct field field, uint64_t *out, struct error *error);
 /* Replaces `*out` with an allocated path: absolute, without ".", ".." or spare slashes. */
 bool field_path(struct field field, bool takes_stream, char **out, struct error *error);
 /* The folder of the config file, allocated. */

@@ -29,8 +29,7 @@ static bool read_upkeep(const struct field *sink, struct directory_config *direc
     struct field compact = field_child(sink, "compact");
     struct field keep_last = field_child(&compact, "keep_last");
     directory->set_aside_life = SET_ASIDE_LIFE;
-    return field_duration(field_child(sink, "set_aside_life"), MILLISECOND,
-                          &directory->set_aside_life, error) &&
+    return field_lifetime(field_child(sink, "set_aside_life"), &directory->set_aside_life, error) &&
            (!compact.node ||
             (field_check_map(compact, keys, error) && field_require(keep_last, "1000", error) &&
              field_number(keep_last, 1, MAX_KEEP_LAST, &directory->keep_last, error)));

@@ -52,6 +52,24 @@ START_TEST(one_sink_is_enough)
 }
 END_TEST
 
+START_TEST(upkeep_and_best_checkpoints_are_read)
+{
+    struct config *config = parse(
+        "streams: {'*': {keep_best: {metric: loss, mode: min, count: 3, path: 'best/{stream}'},\n"
+        "  sinks: {a: {type: directory, path: '/a/{stream}', deletes: zero_rows,\n"
+        "              compact: {keep_last: '20'}, set_aside_life: 30 days}}}}\n");
+    struct stream_config *stream = stream_config_resolve(config_find_stream(config, "ctr"), "ctr");
+    config_free(config);
+    ck_assert_str_eq(stream->keep_best.metric, "loss");
+    ck_assert_str_eq(stream->keep_best.path, "/etc/relay/best/ctr");
+    ck_assert(stream->keep_best.lowest_wins && stream->sinks[0].zero_rows);
+    ck_assert_uint_eq(stream->keep_best.count, 3);
+    ck_assert_uint_eq(stream->sinks[0].directory.keep_last, 20);
+    ck_assert_uint_eq(stream->sinks[0].directory.set_aside_life, SECOND * 30 * 86400);
+    stream_config_free(stream);
+}
+END_TEST
+
 START_TEST(daemon_settings_are_read)
 {
     struct config *config =
@@ -247,6 +265,7 @@ Suite *test_suite(void)
     TCase *tests = tcase_create("valid");
     tcase_add_test(tests, one_sink_is_enough);
     tcase_add_test(tests, daemon_settings_are_read);
+    tcase_add_test(tests, upkeep_and_best_checkpoints_are_read);
     tcase_add_test(tests, stream_settings_are_read_and_outlive_the_config);
     tcase_add_loop_test(tests, any_change_makes_a_sink_differ, 0, COUNT_OF(edits));
     tcase_add_test(tests, a_name_wins_over_patterns_and_the_first_pattern_over_later_ones);

@@ -16,6 +16,7 @@
     "streams:\n s:\n  sinks:\n   k:\n    type: kafka\n    brokers: b\n    topic: t\n"              \
     "    properties:\n     " line "\n"
 #define PATTERN(path) "'*': {sinks: {p: {type: directory, path: '" path "'}}}"
+#define BEST(keys) "streams: {s: {sinks: {a: {type: directory, path: /a}}, keep_best: {" keys "}}}"
 #define SECRET "hunter2"
 
 static const struct {
@@ -48,6 +49,23 @@ static const struct {
     {"log: {<<: 3}", "1: log:", "takes a map"},
     {"log: {level: \"a\\0\"}", "1: log.level:", "NUL"},
     {"a: [[[[[[[[[[[[[[[[[[[[]]]]]]]]]]]]]]]]]]]]", "1: a:", "more than 16 levels"},
+    {DIRECTORY("path: /a, compact: {}"), "1: streams.s.sinks.a.compact.keep_last:", "1000"},
+    {DIRECTORY("path: /a, compact: 5"), "1: streams.s.sinks.a.compact:", "is plain text"},
+    {DIRECTORY("path: /a, compact: {keep_last: 0}"),
+     "1: streams.s.sinks.a.compact.keep_last:", "1 to"},
+    {DIRECTORY("path: /a, set_aside_life: 9999d"), "1: streams.s.sinks.a.set_aside_life:", "3650d"},
+    {DIRECTORY("path: /a, deletes: zeros"), "1: streams.s.sinks.a.deletes:", "zero_rows"},
+    {KAFKA("compact: {keep_last: 1}"),
+     "1: streams.s.sinks.k.compact:", "not a key of a kafka sink"},
+    {BEST("mode: max, path: /b"), "1: streams.s.keep_best.metric:", "auc"},
+    {BEST("metric: auc, path: /b"), "1: streams.s.keep_best.mode:", "mode: min"},
+    {BEST("metric: auc, mode: max, path: /b, count: 0"), "1: streams.s.keep_best.count:", "1 to"},
+    {BEST("metric: auc, mode: max, path: /a/best"), "1: streams.s.keep_best.path:", "beside it"},
+    {BEST("metric: auc, mode: max, path: /var/lib/steprelay/journal/b"),
+     "1: streams.s.keep_best.path:", "journal's folder"},
+    {"streams: {'*': {sinks: {a: {type: directory, path: '/a/{stream}'}}, keep_best: {metric: m, "
+     "mode: min, path: /b}}}",
+     "1: streams.*.keep_best.path:", "put {stream}"},
     {"journal: {max_bytes: 8G}", "1: journal.max_bytes:", "write GiB"},
     {"journal: {max_bytes: 8Gb}", "1: journal.max_bytes:", "ambiguous"},
     {"journal: {max_bytes: '1,500MiB'}", "1: journal.max_bytes:", "comma"},
@@ -61,7 +79,7 @@ static const struct {
     {"journal: {dir: \u201C/j\u201D}", "1: journal.dir:", "curly quote"},
     {"journal:\n dir: |\n  /j\n", "2: journal.dir:", "line break"},
     {"limits: {stop_timeout: 30}", "1: limits.stop_timeout:", "write 30s or 30ms"},
-    {"limits: {stall_timeout: 0s}", "1: limits.stall_timeout:", "1ms to 24h"},
+    {"limits: {stall_timeout: 0s}", "1: limits.stall_timeout:", "1ms to 1d"},
     {"limits: {stall_timeout: 1m30s}", "1: limits.stall_timeout:", "one number"},
     {"limits: {max_connections: 1.5}", "1: limits.max_connections:", "whole number from 1"},
     {"socket: {mode: 432}", "1: socket.mode:", "like \"0660\""},
