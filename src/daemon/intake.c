@@ -46,8 +46,6 @@ static bool check_push(const struct trainer *trainer, const struct push *push,
                        "push number %" PRIu64 " is not above %" PRIu64 "; count pushes upwards, "
                        "and resend only those after WELCOME's durable",
                        push->number, trainer->accepted_number);
-    if (update->kind == KIND_STATE)
-        return failure(error, ERROR_INVALID, "kind 2 is not taken; use 0 (dense) or 1 (sparse)");
     for (uint32_t i = 0; i < update->entry_count; i++)
         if (update->entries[i].full_width != 0)
             return failure(error, ERROR_INVALID,

@@ -180,6 +180,15 @@ static void on_moved(void *context, const struct shipment *confirmed, uint32_t c
     notify(delivery->notifier);
 }
 
+/* A run's first record is not passed, since the destination must learn of the run. */
+static bool is_idle_reading(const struct place *place, const struct cursor *cursor)
+{
+    const struct reading *reading = &place->reader.reading;
+    return reading->type == READING_FILLER ||
+           (reading->type == READING_UPDATE && reading->content.piece.run.number == cursor->run &&
+            !format_takes(place->config->format, reading->content.update.kind));
+}
+
 /* While it cannot deliver, a sink still learns how old its backlog is, records what the quota took
  * from it, and moves past what holds no update, so that it keeps no segment for nothing. */
 static void survey(struct delivery *delivery)
@@ -191,7 +200,7 @@ static void survey(struct delivery *delivery)
     if (delivery->surveyed && cursor.position >= map_view(place->map, 0).oldest)
         return;
     bool read;
-    while ((read = place_read(place, &cursor, &ignored)) && reading->type == READING_FILLER)
+    while ((read = place_read(place, &cursor, &ignored)) && is_idle_reading(place, &cursor))
         cursor_pass(&cursor, reading);
     if (cursor.position != place->cursor.position) {
         (void)place_commit(place, &cursor, false, &ignored);
@@ -236,14 +245,14 @@ static bool skip(struct delivery *delivery, enum skip_extent extent, struct erro
         if (reading->type == READING_END)
             break;
         const struct update *update = &reading->content.update;
-        if (first == 0 && reading_is_due(reading, &cursor)) {
+        if (first == 0 && place_is_due(place, &cursor)) {
             first = cursor.sequence + 1;
             if (reading->type == READING_UPDATE)
                 frame_name_print(&(struct frame_name){delivery->config->format, update->kind,
                                                       update->step, false, 0},
                                  example);
         }
-        cursor_drop(&cursor, reading, GAP_SKIPPED);
+        place_drop(place, &cursor, GAP_SKIPPED);
     }
     if (first == 0)
         return failure(outcome, ERROR_INVALID, "the sink has no backlog, so nothing was skipped");

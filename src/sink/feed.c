@@ -242,7 +242,7 @@ static bool take_record(struct feed *feed, struct error *error)
 {
     const struct reading *reading = &feed->place->reader.reading;
     const struct piece *piece = &reading->content.piece;
-    bool is_due = reading_is_due(reading, &feed->ahead);
+    bool is_due = place_is_due(feed->place, &feed->ahead);
     enum verdict verdict;
     if (is_due && feed->shipped_count == 0)
         feed->events.awaits(feed->events.context, piece->pushed_at);
@@ -252,7 +252,7 @@ static bool take_record(struct feed *feed, struct error *error)
         verdict = VERDICT_DROP;
     }
     if (verdict == VERDICT_DROP) {
-        cursor_drop(&feed->ahead, reading, GAP_SUPERSEDED);
+        place_drop(feed->place, &feed->ahead, GAP_SUPERSEDED);
         return true;
     }
     if (verdict == VERDICT_DELIVER && !begin_run(feed, piece, error))
@@ -271,7 +271,7 @@ static bool take_reading(struct feed *feed, struct error *error)
     const struct reading *reading = &place->reader.reading;
     if (reading->type == READING_RUN || reading->type == READING_UPDATE)
         return take_record(feed, error);
-    if (reading_is_due(reading, &feed->ahead))
+    if (place_is_due(feed->place, &feed->ahead))
         return refuse_damage(feed, error);
     if (reading->type == READING_DAMAGE)
         log_event(LEVEL_WARNING, "journal_damage_passed", LOG_TEXT("stream", place->stream),

@@ -156,12 +156,15 @@ bool place_read(struct place *place, struct cursor *cursor, struct error *error)
     return true;
 }
 
-bool reading_is_due(const struct reading *reading, const struct cursor *cursor)
+bool place_is_due(const struct place *place, const struct cursor *cursor)
 {
+    const struct reading *reading = &place->reader.reading;
+    const struct update *update = &reading->content.update;
     if (reading->type == READING_END || reading->sequence <= cursor->sequence)
         return false;
     return reading->type == READING_DAMAGE ||
-           (reading->type == READING_UPDATE && !update_is_empty(&reading->content.update));
+           (reading->type == READING_UPDATE && !update_is_empty(update) &&
+            format_takes(place->config->format, update->kind));
 }
 
 void cursor_pass(struct cursor *cursor, const struct reading *reading)
@@ -179,9 +182,10 @@ void cursor_pass(struct cursor *cursor, const struct reading *reading)
         cursor->step = content->update.step;
 }
 
-void cursor_drop(struct cursor *cursor, const struct reading *reading, enum gap_reason reason)
+void place_drop(const struct place *place, struct cursor *cursor, enum gap_reason reason)
 {
-    if (reading_is_due(reading, cursor))
+    const struct reading *reading = &place->reader.reading;
+    if (place_is_due(place, cursor))
         cursor_add_gap(cursor, reading->sequence, reason);
     cursor_pass(cursor, reading);
 }

@@ -44,6 +44,6 @@ void cursor_add_gap(struct cursor *cursor, uint64_t through, enum gap_reason rea
 /* Moves `cursor` past the reading. */
 void cursor_pass(struct cursor *cursor, const struct reading *reading);
 /* The same, and the updates in it that are still due become a gap. */
-void cursor_drop(struct cursor *cursor, const struct reading *reading, enum gap_reason reason);
+void place_drop(const struct place *place, struct cursor *cursor, enum gap_reason reason);
 /* Whether the reading is, or hides, an update that a sink at `cursor` has yet to write. */
-bool reading_is_due(const struct reading *reading, const struct cursor *cursor);
+bool place_is_due(const struct place *place, const struct cursor *cursor);
