@@ -3,7 +3,7 @@
 #pragma once
 
 #include "sink/backend.h"
-#include "sink/layout.h"
+#include "directory/layout.h"
 
 bool directory_check_mount(const struct directory_config *config, struct error *error);
 bool directory_prepare(const struct layout *layout, struct error *error);

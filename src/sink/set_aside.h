@@ -5,7 +5,7 @@
  * have followed. So a move can be cut short anywhere, and the next set_aside_frames finishes it. */
 #pragma once
 
-#include "sink/layout.h"
+#include "directory/layout.h"
 
 enum set_aside_reach {
     REACH_DESCRIBED, /* only frames whose manifest names an older run */

@@ -8,11 +8,15 @@ from typing import NamedTuple
 from support.daemon import BUILD, ROOT
 
 FAULT_DAEMON = BUILD / "faults" / "steprelayd"
-CRASH_POINTS = sorted(
+ALL_CRASH_POINTS = sorted(
     name
     for source in ROOT.glob("src/*/*.c")
     for name in re.findall(r'crash_point\("(.*?)"\)', source.read_text())
 )
+# Those that a plain trainer makes the daemon pass.
+CRASH_POINTS = [
+    name for name in ALL_CRASH_POINTS if not name.startswith(("eval.", "best.", "fold."))
+]
 
 
 class Call(NamedTuple):

@@ -1,4 +1,4 @@
-#include "sink/layout.h"
+#include "directory/layout.h"
 
 #include <errno.h>
 #include <inttypes.h>
@@ -13,7 +13,17 @@ bool layout_init(struct layout *layout, const char *path, struct error *error)
     text_copy(layout->top, sizeof layout->top, path);
     return path_join(layout->manifests, path, LAYOUT_HIDDEN "/manifests", error) &&
            path_join(layout->runs, path, LAYOUT_HIDDEN "/runs", error) &&
-           path_join(layout->set_aside, path, LAYOUT_SET_ASIDE, error);
+           path_join(layout->set_aside, path, LAYOUT_SET_ASIDE, error) &&
+           path_join(layout->records, path, LAYOUT_HIDDEN "/records", error) &&
+           path_join(layout->staging, path, LAYOUT_HIDDEN "/staging", error);
+}
+
+bool layout_init_host(struct layout *layout, const char *path, uint32_t host, struct error *error)
+{
+    char name[FRAME_NAME_BYTES];
+    char top[PATH_MAX];
+    text_format(name, sizeof name, "%" PRIu32, host);
+    return path_join(top, path, name, error) && layout_init(layout, top, error);
 }
 
 struct frame_files frame_files_of(const struct frame_name *name)
@@ -28,6 +38,37 @@ struct frame_files frame_files_of(const struct frame_name *name)
 void run_file_name(uint64_t run, const char *suffix, char out[FRAME_NAME_BYTES])
 {
     text_format(out, FRAME_NAME_BYTES, "%" PRIu64 "%s", run, suffix);
+}
+
+bool run_file_parse(const char *file, const char *suffix, uint64_t *run)
+{
+    char printed[FRAME_NAME_BYTES];
+    *run = strtoull(file, NULL, 10);
+    run_file_name(*run, suffix, printed);
+    return *run < RUN_MAX && strcmp(printed, file) == 0;
+}
+
+static int kind_order(enum update_kind kind)
+{
+    static const int order[KIND_COUNT] = {[KIND_SPARSE] = 0, [KIND_DENSE] = 1, [KIND_STATE] = 2};
+    return order[kind];
+}
+
+int frame_strand_compare(const struct frame_name *a, const struct frame_name *b)
+{
+    if (a->kind != b->kind)
+        return kind_order(a->kind) - kind_order(b->kind);
+    if (a->format != b->format)
+        return (int)a->format->id - (int)b->format->id;
+    if (a->is_piece != b->is_piece)
+        return a->is_piece - b->is_piece;
+    return (a->rank > b->rank) - (a->rank < b->rank);
+}
+
+struct position foreign_position(const struct frame_name *name)
+{
+    uint64_t step = min_u64((uint64_t)name->step, INT64_MAX / 4);
+    return (struct position){0, 4 * step + (uint64_t)kind_order(name->kind) + 1};
 }
 
 struct frame_search {
@@ -58,17 +99,48 @@ static bool visit_frame(const char *file, void *context, struct error *error)
     return true;
 }
 
+static bool visit_manifest(const char *file, void *context, struct error *error)
+{
+    char name[FRAME_NAME_BYTES];
+    struct listed_frame found = {0};
+    (void)error;
+    if (text_without_suffix(name, sizeof name, file, MANIFEST_SUFFIX) &&
+        frame_name_parse(name, &found.name))
+        frame_listing_add(context, found);
+    return true;
+}
+
 static int by_step(const void *left, const void *right)
 {
-    static const int kind_order[KIND_COUNT] = {
-        [KIND_SPARSE] = 0, [KIND_DENSE] = 1, [KIND_STATE] = 2};
     const struct frame_name *a = &((const struct listed_frame *)left)->name;
     const struct frame_name *b = &((const struct listed_frame *)right)->name;
     if (a->step != b->step)
         return a->step < b->step ? -1 : 1;
-    if (a->kind != b->kind)
-        return kind_order[a->kind] - kind_order[b->kind];
-    return (int)a->format->id - (int)b->format->id;
+    return frame_strand_compare(a, b);
+}
+
+static int by_strand(const void *left, const void *right)
+{
+    int order = frame_strand_compare(&((const struct listed_frame *)left)->name,
+                                     &((const struct listed_frame *)right)->name);
+    return order != 0 ? order : by_step(left, right);
+}
+
+void frame_listing_group(struct frame_listing *listing)
+{
+    if (listing->count > 0)
+        qsort(listing->frames, listing->count, sizeof *listing->frames, by_strand);
+}
+
+bool layout_list_manifests(const char *directory, struct frame_listing *listing,
+                           struct error *error)
+{
+    *listing = (struct frame_listing){0};
+    if (!directory_list(directory, visit_manifest, listing, error))
+        return false;
+    if (listing->count > 0)
+        qsort(listing->frames, listing->count, sizeof *listing->frames, by_step);
+    return true;
 }
 
 bool layout_list_frames(const char *directory, int64_t first_step, struct frame_listing *listing,
@@ -114,11 +186,9 @@ bool layout_read_manifest(const char *directory, const char *file, struct manife
 static bool visit_run(const char *file, void *context, struct error *error)
 {
     uint64_t *newest = context;
-    uint64_t run = strtoull(file, NULL, 10);
-    char printed[FRAME_NAME_BYTES];
+    uint64_t run;
     (void)error;
-    run_file_name(run, MANIFEST_SUFFIX, printed);
-    if (run < RUN_MAX && strcmp(printed, file) == 0)
+    if (run_file_parse(file, MANIFEST_SUFFIX, &run))
         *newest = max_u64(*newest, run);
     return true;
 }

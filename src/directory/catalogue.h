@@ -1,0 +1,69 @@
+/* What one directory holds, as of one look: its runs, and its history as a chain of links. It only
+ * reads, opens no frame and takes no lock. So a writer may be ahead of it, and a hole may be a
+ * listing that raced: look again before believing one. Any thread; the calls block. */
+#pragma once
+
+#include "directory/layout.h"
+#include "directory/link.h"
+
+struct catalogue_options {
+    /* Leaves out what is at or before this position, and reads hardly any of its manifests. */
+    struct position after;
+    bool with_set_aside; /* fills `set_aside`, and each set-aside range's `has_expired` */
+    bool with_gone;      /* if there is a hole, looks for manifests whose frames were deleted */
+    /* May be NULL. Asked often; the look then fails with ERROR_INTERRUPTED. */
+    bool (*interrupted)(void *context);
+    void *interrupt_context;
+};
+
+struct catalogue_run {
+    struct manifest announcement; /* sequence 0 */
+    /* The highest step that it is known to have written, also if that was folded, set aside or
+     * deleted since; at least its start_step. */
+    int64_t reached_step;
+    bool is_clear; /* it has finished setting aside what lay above its start_step */
+};
+
+struct catalogue {
+    struct layout layout;
+    bool exists;
+    struct catalogue_run *runs; /* rising; from after.run on */
+    size_t run_count;
+    int64_t foreign_step; /* as reached_step, for what no relay wrote; else NO_STEP */
+    struct links chain;   /* in push order */
+    struct links set_aside; /* the frames that are still kept: LINK_FRAME, in push order */
+    /* A flagged frame that a relay must have written has no readable manifest, so it is no link. */
+    bool has_undescribed;
+    struct frame_name undescribed;
+    uint64_t fold_number; /* of the newest fold's record, or 0 */
+    uint64_t records_mark; /* it changes with each fold and each set-aside */
+};
+
+/* A directory that does not exist is empty. Free the catalogue also after a failure. */
+bool catalogue_read(struct catalogue *catalogue, const struct layout *layout,
+                    const struct catalogue_options *options, struct error *error);
+void catalogue_free(struct catalogue *catalogue);
+
+/* NULL if it has none of that number. */
+const struct catalogue_run *catalogue_find_run(const struct catalogue *catalogue, uint64_t number);
+/* For chain.items[index], which follows a hole: the unflagged or deleted frame that the hole begins
+ * with, or NULL if that is not known. */
+const struct link *catalogue_find_missing(const struct catalogue *catalogue, size_t index);
+/* ERROR_GAP, saying what is missing before chain.items[index]: a hole, or else its gap. */
+void catalogue_describe_hole(const struct catalogue *catalogue, size_t index, struct error *error);
+
+/* A frame of the catalogue, open. Its content is not checked yet. */
+struct open_frame {
+    struct file file;
+    uint64_t size;
+    bool is_described;
+    struct manifest manifest; /* made up from the link, unless it is described */
+    struct update content;    /* what its manifest describes */
+};
+
+/* ERROR_STALE if it has moved or changed since the look. Close it also after a failure. */
+bool catalogue_open_frame(const struct catalogue *catalogue, const struct link *link,
+                          struct open_frame *frame, struct error *error);
+/* ERROR_DAMAGED unless that is the checksum that was recorded, if one was. */
+bool open_frame_check(const struct open_frame *frame, uint64_t checksum, struct error *error);
+void open_frame_close(struct open_frame *frame);

@@ -1,0 +1,67 @@
+/* Where things lie in a sink's directory. docs/directories.md describes them. */
+#pragma once
+
+#include "base/file.h"
+#include "format/manifest.h"
+
+#define LAYOUT_HIDDEN ".steprelay"
+#define LAYOUT_SET_ASIDE LAYOUT_HIDDEN "/set-aside"
+#define MANIFEST_SUFFIX ".json"
+
+struct layout {
+    char top[PATH_MAX];
+    char manifests[PATH_MAX];
+    char runs[PATH_MAX];
+    char set_aside[PATH_MAX];
+    char records[PATH_MAX];
+    char staging[PATH_MAX];
+};
+
+/* The three files of one update. */
+struct frame_files {
+    char frame[FRAME_NAME_BYTES];
+    char flag[FRAME_NAME_BYTES];
+    char manifest[FRAME_NAME_BYTES];
+};
+
+struct listed_frame {
+    struct frame_name name;
+    bool flagged;
+};
+
+/* By rising step; within one, sparse before dense, and by rank. */
+struct frame_listing {
+    struct listed_frame *frames;
+    size_t count;
+    size_t capacity;
+};
+
+bool layout_init(struct layout *layout, const char *path, struct error *error);
+/* Of the subdirectory that one host of several writes. */
+bool layout_init_host(struct layout *layout, const char *path, uint32_t host, struct error *error);
+struct frame_files frame_files_of(const struct frame_name *name);
+void run_file_name(uint64_t run, const char *suffix, char out[FRAME_NAME_BYTES]);
+/* False unless the name is a run's number and that suffix. */
+bool run_file_parse(const char *file, const char *suffix, uint64_t *run);
+
+/* Frames of one kind, format and rank are a strand. At the top, its steps rise in push order. */
+int frame_strand_compare(const struct frame_name *a, const struct frame_name *b);
+/* The position that stands in for that of a frame which no relay wrote. */
+struct position foreign_position(const struct frame_name *name);
+
+/* Lists each name from `first_step` on that has a frame or a flag. Free it also after a failure. */
+bool layout_list_frames(const char *directory, int64_t first_step, struct frame_listing *listing,
+                        struct error *error);
+/* The same for the frames that have a manifest in `directory`. */
+bool layout_list_manifests(const char *directory, struct frame_listing *listing,
+                           struct error *error);
+/* Reorders it by strand, and by rising step within each. */
+void frame_listing_group(struct frame_listing *listing);
+void frame_listing_add(struct frame_listing *listing, struct listed_frame frame);
+void frame_listing_free(struct frame_listing *listing);
+
+/* `*found` is false if the file is missing, or is what a crash left of it. */
+bool layout_read_manifest(const char *directory, const char *file, struct manifest *manifest,
+                          bool *found, struct error *error);
+/* 0 if no run has begun. */
+bool layout_newest_run(const struct layout *layout, uint64_t *run, struct error *error);

@@ -1,0 +1,61 @@
+/* A directory's history is a chain. Each link leads from `previous` to `position`, and is a frame,
+ * the start of a run, or a range of updates whose frames were taken away on purpose. */
+#pragma once
+
+#include "format/manifest.h"
+
+enum link_type {
+    LINK_RUN,       /* a run begins: sequence 0, and both steps are its start_step */
+    LINK_FRAME,     /* a flagged frame, which may be a fold */
+    LINK_FOLDED,    /* a range whose content is in folds later in the chain */
+    LINK_SET_ASIDE, /* a range that a later run overtook; no replica needs it */
+    /* These two bridge nothing. They only tell what a hole held. */
+    LINK_UNFLAGGED, /* a frame whose flag has not come */
+    LINK_GONE       /* a manifest or a fold's record, without the frame */
+};
+
+struct link {
+    enum link_type type;
+    bool is_fold;      /* it holds its kind's updates from first_step to last_step */
+    bool follows_hole; /* something between the link before it and `previous` is missing */
+    bool has_expired;  /* of a set-aside range: some of its frames are no longer kept */
+    struct position previous;
+    struct position position; /* run 0: no relay wrote it. A range lies within one run */
+    uint64_t first_sequence;  /* of a range; else that of `position` */
+    /* The lowest and highest step in it. A fold that a restore landed inside has the restored step
+     * in its name, and last_step still tells how new its content is. */
+    int64_t first_step;
+    int64_t last_step;
+    struct gap gap; /* updates just before it that the sink never got */
+    /* Of a frame. The size and the checksum are 0 if nothing records them. */
+    struct frame_name name;
+    uint64_t frame_bytes;
+    uint64_t frame_checksum;
+    uint64_t updates; /* how many a range stands for */
+    uint64_t aside_by; /* the run that set it aside, or 0 */
+};
+
+/* Starts zeroed. */
+struct links {
+    struct link *items;
+    size_t count;
+    size_t capacity;
+};
+
+struct link link_of_manifest(const struct manifest *manifest);
+struct link link_of_foreign(const struct frame_name *name);
+/* Whether it leads a reader on to its position. */
+static inline bool link_bridges(const struct link *link)
+{
+    return link->type != LINK_UNFLAGGED && link->type != LINK_GONE;
+}
+
+void links_add(struct links *links, const struct link *link);
+/* By where each begins. */
+void links_sort(struct links *links);
+void links_free(struct links *links);
+
+/* Sorts them, and makes one range of that type of each stretch that has no hole and no gap. */
+void links_join(struct links *links, enum link_type type);
+/* The range that holds `position`, or NULL. `ranges` is sorted. */
+const struct link *links_find_range(const struct links *ranges, struct position position);
