@@ -1,14 +1,17 @@
 /* Makes one update of every rank's piece of a sparse step. No I/O, any thread.
  *
  * Whole rows pass through where they lie. Column slices become entries with a `source`, which puts
- * rows together as they are read. The result depends on the pieces' content and ranks alone. */
+ * rows together as they are read. The result depends on the pieces' content and ranks alone: its
+ * entries are in order of id and then of rank, and joined rows in that of the slice with column 0.
+ * A single piece keeps its own order. */
 #pragma once
 
 #include "update/update.h"
 
 /* Room for the index that slices need whose keys come in different orders. */
 struct join_scratch {
-    /* Zeroed and aligned to 8, and valid until the join is freed; the caller gives it back. */
+    /* Called at most once. Aligned to 8, and valid until the join is freed; the caller gives it
+     * back. */
     void *(*take)(void *context, uint64_t bytes, struct error *error);
     void *context;
 };

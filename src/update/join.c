@@ -1,0 +1,220 @@
+#include "update/join.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/alloc.h"
+#include "base/bytes.h"
+#include "update/join_keys.h"
+#include "update/join_rows.h"
+
+/* What a sliced table needs beyond its pieces. */
+struct table_plan {
+    bool link_rows;
+    bool merge_deletes;
+};
+
+struct join {
+    struct join_layout layout;
+    struct update result;
+    const struct entry **origins; /* for each entry of the result, the one that it stands for */
+    struct joined_rows *sources;
+    void *allocated;
+    uint8_t *work;
+    uint8_t *room; /* for links and merged deletes */
+};
+
+bool join_check_layout(const struct update *pieces, uint32_t count, struct error *error)
+{
+    struct join_layout layout;
+    bool fits = join_layout_make(&layout, pieces, count, error);
+    join_layout_free(&layout);
+    return fits;
+}
+
+static uint64_t link_bytes(const struct share *share)
+{
+    return share_rows(share) * sizeof *share->links;
+}
+
+static uint64_t merged_bytes(const struct joint_table *table)
+{
+    uint64_t bytes = 0;
+    for (uint32_t i = 0; i < table->share_count; i++)
+        bytes += entry_deleted_bytes(table->shares[i].entry);
+    return round_up(bytes, sizeof(uint64_t));
+}
+
+/* Takes scratch at most once, and not at all if the slices of every table agree. */
+static bool plan_tables(struct join *join, struct table_plan *plans,
+                        const struct join_scratch *scratch, struct error *error)
+{
+    uint64_t work = 0;
+    uint64_t room = 0;
+    for (uint32_t i = 0; i < join->layout.table_count; i++) {
+        const struct joint_table *table = &join->layout.tables[i];
+        if (!table->sliced)
+            continue;
+        plans[i] = (struct table_plan){!join_rows_agree(table), !join_deletes_agree(table)};
+        if (plans[i].link_rows) {
+            work = max_u64(work, join_link_work_bytes(table));
+            for (uint32_t k = 0; k < table->share_count; k++)
+                room += link_bytes(&table->shares[k]);
+        }
+        if (plans[i].merge_deletes) {
+            work = max_u64(work, join_delete_work_bytes(table));
+            room += merged_bytes(table);
+        }
+    }
+    if (work == 0)
+        return true;
+    if (scratch)
+        join->work = scratch->take(scratch->context, work + room, error);
+    else if (!(join->work = join->allocated = malloc(work + room)))
+        return failure_no_memory(error);
+    join->room = join->work ? join->work + work : NULL;
+    return join->work != NULL;
+}
+
+static void *take_room(struct join *join, uint64_t bytes)
+{
+    void *room = join->room;
+    join->room += bytes;
+    return room;
+}
+
+/* With the share's keys and values, and no deletes. */
+static struct entry *add_entry(struct join *join, const struct joint_table *table,
+                               const struct share *share)
+{
+    join->origins[join->result.entry_count] = share->entry;
+    struct entry *entry = &join->result.entries[join->result.entry_count++];
+    *entry = table->model;
+    if (share->entry->name[0] != '\0')
+        entry->name = share->entry->name;
+    entry->shape[0] = share_rows(share);
+    entry->keys = share->entry->keys;
+    entry->values = share->entry->values;
+    entry->deleted = share->entry->deleted;
+    return entry;
+}
+
+/* As the ranks of a column-wise table send them in a step that brings it no rows. */
+static bool repeats_deletes(const struct share *share, const struct share *before)
+{
+    const struct entry *entry = share->entry;
+    return share->rank != before->rank && share_rows(share) == 0 &&
+           entry->deleted_count == before->entry->deleted_count &&
+           memcmp(entry->deleted, before->entry->deleted, entry_deleted_bytes(entry)) == 0;
+}
+
+static void add_whole_table(struct join *join, const struct joint_table *table)
+{
+    for (uint32_t i = 0; i < table->share_count; i++) {
+        const struct share *share = &table->shares[i];
+        if (i == 0 || !repeats_deletes(share, share - 1))
+            add_entry(join, table, share)->deleted_count = share->entry->deleted_count;
+    }
+}
+
+static bool add_sliced_table(struct join *join, const struct joint_table *table,
+                             struct table_plan plan, struct error *error)
+{
+    for (uint32_t i = 0; plan.link_rows && i < table->share_count; i++)
+        table->shares[i].links = take_room(join, link_bytes(&table->shares[i]));
+    if (plan.link_rows && !join_link_rows(&join->layout, table, join->work, error))
+        return false;
+
+    struct entry *first = &join->result.entries[join->result.entry_count];
+    for (uint32_t i = 0; i < table->share_count && table->shares[i].first_column == 0; i++) {
+        const struct share *lead = &table->shares[i];
+        if (share_rows(lead) == 0)
+            continue;
+        struct joined_rows *rows = &join->sources[join->result.entry_count];
+        struct entry *entry = add_entry(join, table, lead);
+        if (lead->end_column < table->model.shape[1]) {
+            joined_rows_init(rows, table, lead);
+            entry->values = NULL;
+            entry->source = &rows->source;
+        }
+    }
+    if (first == &join->result.entries[join->result.entry_count])
+        add_entry(join, table, table->shares);
+
+    if (!plan.merge_deletes) {
+        first->deleted = table->shares->entry->deleted;
+        first->deleted_count = table->shares->entry->deleted_count;
+        return true;
+    }
+    uint8_t *merged = take_room(join, merged_bytes(table));
+    first->deleted = merged;
+    return join_merge_deletes(table, join->work, merged, &first->deleted_count, error);
+}
+
+/* The only rank's entries keep the order that it gave them. */
+static void restore_order(struct join *join)
+{
+    const struct update *piece = join->layout.pieces;
+    struct entry *placed = alloc_zeroed(piece->entry_count + 1, sizeof *placed);
+    for (uint32_t i = 0; i < join->result.entry_count; i++)
+        placed[join->origins[i] - piece->entries] = join->result.entries[i];
+    uint32_t count = 0;
+    for (uint32_t i = 0; i < piece->entry_count; i++)
+        if (placed[i].name)
+            join->result.entries[count++] = placed[i];
+    free(placed);
+}
+
+static bool add_tables(struct join *join, const struct join_scratch *scratch, struct error *error)
+{
+    const struct join_layout *layout = &join->layout;
+    join->result = (struct update){.kind = KIND_SPARSE, .step = layout->pieces->step};
+    join->result.entries = alloc_zeroed(layout->most_entries + 1, sizeof(struct entry));
+    join->origins = alloc_zeroed(layout->most_entries + 1, sizeof(const struct entry *));
+    join->sources = alloc_zeroed(layout->most_entries + 1, sizeof *join->sources);
+    struct table_plan *plans = alloc_zeroed(layout->table_count + 1, sizeof *plans);
+    bool added = plan_tables(join, plans, scratch, error);
+    for (uint32_t i = 0; added && i < layout->table_count; i++) {
+        const struct joint_table *table = &layout->tables[i];
+        if (!table->sliced)
+            add_whole_table(join, table);
+        else if (!(added = add_sliced_table(join, table, plans[i], error)))
+            entry_add_context(&join->result, &table->model, error);
+    }
+    free(plans);
+    if (!added)
+        return false;
+    if (layout->piece_count == 1)
+        restore_order(join);
+    if (update_check(&join->result, error))
+        return true;
+    error->kind = ERROR_RANKS;
+    return false;
+}
+
+struct join *join_create(const struct update *pieces, uint32_t count,
+                         const struct join_scratch *scratch, struct error *error)
+{
+    struct join *join = alloc_zeroed(1, sizeof *join);
+    if (join_layout_make(&join->layout, pieces, count, error) && add_tables(join, scratch, error))
+        return join;
+    join_free(join);
+    return NULL;
+}
+
+const struct update *join_result(const struct join *join)
+{
+    return &join->result;
+}
+
+void join_free(struct join *join)
+{
+    if (!join)
+        return;
+    join_layout_free(&join->layout);
+    update_free(&join->result);
+    free(join->origins);
+    free(join->sources);
+    free(join->allocated);
+    free(join);
+}
