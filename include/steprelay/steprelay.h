@@ -50,12 +50,24 @@ struct steprelay_options {
      * call. It must not use the connection. */
     bool (*interrupted)(void *context);
     void *interrupt_context;
+    /* A sharded trainer's ranks each push their own rows, and all give one `run`. */
+    size_t rank;
+    size_t world_size; /* up to 4096; 0 is 1 */
+    size_t host;
+    size_t hosts; /* the relays that the ranks push to, up to 1024; 0 is 1 */
 };
 
 /* clang-format off */
 #define STEPRELAY_OPTIONS_INIT \
-    {sizeof(struct steprelay_options), NULL, 60.0, STEPRELAY_NO_STEP, 0, 0, 0, false, NULL, NULL}
+    {sizeof(struct steprelay_options), NULL, 60.0, STEPRELAY_NO_STEP, 0, 0, 0, false, NULL, NULL, \
+     0, 0, 0, 0}
 /* clang-format on */
+
+/* Sets `rank` and `world_size` from the variables of torchrun, Horovod, MPI or Slurm, and also
+ * `host` and `hosts` if `hosts` is 0. With no launcher that is rank 0 of 1. It fails if the job has
+ * several hosts and the variables do not number them. */
+STEPRELAY_API bool steprelay_place_from_env(struct steprelay_options *options,
+                                            struct steprelay_error *error);
 
 /* The protocol's numbers. A stream takes the value types that its sinks' formats can carry. */
 enum steprelay_type {
@@ -79,7 +91,8 @@ enum steprelay_type {
 /* In both kinds of entry, a field that is not needed must be zero, as a designated initializer
  * leaves it. Arrays need no alignment. Strides are in bytes, and may be negative or zero. */
 
-/* One table's changed rows. */
+/* One table's changed rows and evicted keys. With deletes alone, the width and the types may be 0:
+ * those that the run has fixed for the table are used. */
 struct steprelay_rows {
     int64_t id;
     const char *name; /* may be NULL */
@@ -91,7 +104,13 @@ struct steprelay_rows {
     const void *values;
     const ptrdiff_t *key_strides;   /* one; NULL if the keys are contiguous */
     const ptrdiff_t *value_strides; /* two; NULL for C order */
-    int64_t key_offset;             /* added to each key as it is copied */
+    int64_t key_offset;             /* added to each key as it is copied, deleted ones too */
+    const void *deleted;            /* keys; they go before the update's rows are applied */
+    size_t deleted_count;
+    enum steprelay_type deleted_type; /* 0 if it is key_type; else they are converted to that */
+    const ptrdiff_t *deleted_strides; /* one; NULL if they are contiguous */
+    size_t first_column;              /* where a column-wise shard's values lie in the whole row */
+    size_t full_width;                /* of that row; 0 if the rows are whole */
 };
 
 struct steprelay_tensor {
@@ -127,12 +146,16 @@ STEPRELAY_API struct steprelay *steprelay_connect(const char *stream,
                                                   const struct steprelay_options *options,
                                                   struct steprelay_error *error);
 
-/* Called by the two functions after them. The entry's size lets later releases add fields. */
+/* Called by the three functions after them. The entry's size lets later releases add fields. */
 STEPRELAY_API bool steprelay_push_sparse_sized(struct steprelay *relay, int64_t step,
                                                const struct steprelay_rows *tables, size_t count,
                                                size_t entry_size, struct steprelay_error *error);
 STEPRELAY_API bool steprelay_push_dense_sized(struct steprelay *relay, int64_t step,
                                               const struct steprelay_tensor *tensors, size_t count,
+                                              size_t entry_size, struct steprelay_error *error);
+STEPRELAY_API bool steprelay_push_state_sized(struct steprelay *relay, int64_t step,
+                                              const char *config,
+                                              const struct steprelay_tensor *weights, size_t count,
                                               size_t entry_size, struct steprelay_error *error);
 
 /* Each copies an update into the queue, so the arrays may be reused at once. On failure this update
@@ -149,6 +172,16 @@ static inline bool steprelay_push_dense(struct steprelay *relay, int64_t step,
                                         struct steprelay_error *error)
 {
     return steprelay_push_dense_sized(relay, step, tensors, count, sizeof *tensors, error);
+}
+
+/* An optimizer's state. `config` is a JSON object of up to 512 KiB, or NULL for an empty one. A
+ * weight's id becomes its index. One without a name is called param_<index>, and a name that an
+ * earlier weight has gets the first free suffix of _1, _2 and so on. */
+static inline bool steprelay_push_state(struct steprelay *relay, int64_t step, const char *config,
+                                        const struct steprelay_tensor *weights, size_t count,
+                                        struct steprelay_error *error)
+{
+    return steprelay_push_state_sized(relay, step, config, weights, count, sizeof *weights, error);
 }
 
 /* Where one table's keys and rows are to be written, in C order. Both are aligned to 8 bytes. */
@@ -171,6 +204,10 @@ static inline bool steprelay_reserve(struct steprelay *relay, int64_t step,
 {
     return steprelay_reserve_sized(relay, step, tables, count, sizeof *tables, rooms, error);
 }
+
+/* Where the `deleted_count` keys of the reservation's table number `index` are to be written, as
+ * its key_type and aligned to 8 bytes. NULL if there is no such table. */
+STEPRELAY_API void *steprelay_deleted_room(struct steprelay *relay, size_t index);
 
 /* Queues the reserved update. On failure it was not taken. Either way its rooms are gone, as they
  * are after a cancel, a close, or any call that reports dropped updates. */
@@ -206,6 +243,37 @@ STEPRELAY_API const struct steprelay_step *steprelay_dropped(const struct stepre
 
 /* The number of the run that this connection writes. */
 STEPRELAY_API uint64_t steprelay_run(const struct steprelay *relay);
+
+/* What a connection is. Later releases add fields at the end. */
+struct steprelay_info {
+    uint64_t run;
+    int64_t start_step; /* the run's, also if an earlier connection began it */
+    uint64_t start_run; /* as given to connect */
+    size_t rank;
+    size_t world_size;
+    size_t host;
+    size_t hosts;
+    double timeout;
+    size_t sink_count; /* as of the last time that it connected to the daemon */
+};
+
+STEPRELAY_API void steprelay_describe_sized(const struct steprelay *relay,
+                                            struct steprelay_info *info, size_t size);
+
+static inline void steprelay_describe(const struct steprelay *relay, struct steprelay_info *info)
+{
+    steprelay_describe_sized(relay, info, sizeof *info);
+}
+
+struct steprelay_sink {
+    const char *name;
+    const char *destination; /* a path, or kafka://brokers/topic */
+};
+
+/* The stream's sinks, in the config's order; past the last both fields are NULL. The text is valid
+ * until the next call with `relay` that is not const. */
+STEPRELAY_API struct steprelay_sink steprelay_sink_at(const struct steprelay *relay, size_t index);
+
 /* A number for the `run` option: the clock in milliseconds, and above any that it gave before. */
 STEPRELAY_API uint64_t steprelay_new_run(void);
 /* The library's release, such as "0.1.0". */

@@ -20,12 +20,6 @@ bool relay_is_inherited(const struct steprelay *relay)
     return relay->fork_generation != fork_generation();
 }
 
-bool timeout_check(double timeout, struct error *error)
-{
-    return timeout >= 0 ||
-           failure(error, ERROR_INVALID, "timeout is %g; give 0 or more seconds", timeout);
-}
-
 static bool check_not_refused(struct call *call)
 {
     const struct error *refusal = &call->relay->session.refusal;
@@ -113,31 +107,6 @@ bool call_wait(struct call *call, bool (*done)(struct session *session, void *co
     return false;
 }
 
-static enum steprelay_code code_of(enum error_kind kind)
-{
-    switch (kind) {
-    case ERROR_TIMEOUT:
-        return STEPRELAY_TIMEOUT;
-    case ERROR_SUPERSEDED:
-        return STEPRELAY_SUPERSEDED;
-    case ERROR_INTERRUPTED:
-        return STEPRELAY_INTERRUPTED;
-    case ERROR_SYSTEM:
-        return STEPRELAY_FAILED;
-    default:
-        return STEPRELAY_REFUSED;
-    }
-}
-
-void error_publish(const struct error *error, struct steprelay_error *out)
-{
-    if (!out)
-        return;
-    out->code = code_of(error->kind);
-    text_copy(out->reason, sizeof out->reason, error_kind_name(error->kind));
-    text_copy(out->message, sizeof out->message, error->text);
-}
-
 static void list_dropped(const struct steprelay *relay, struct steprelay_error *out)
 {
     size_t count = relay->dropped_count;
@@ -183,21 +152,4 @@ bool call_fail(struct call *call, struct steprelay_error *out)
         return call_give_up(call, out);
     error_publish(&call->error, out);
     return false;
-}
-
-bool sized_copy(void *out, size_t out_size, const void *in, size_t size, const char *what,
-                struct error *error)
-{
-    /* Once a struct has grown, its earlier sizes are to be let in here and filled with zeros. */
-    if (size < out_size)
-        return failure(error, ERROR_INVALID,
-                       "struct %s has size %zu, which is below %zu; set it up as steprelay.h says",
-                       what, size, out_size);
-    for (size_t i = out_size; i < size; i++)
-        if (((const uint8_t *)in)[i] != 0)
-            return failure(error, ERROR_INVALID,
-                           "struct %s sets a field that libsteprelay %s lacks; upgrade the library",
-                           what, steprelay_version());
-    memcpy(out, in, out_size);
-    return true;
 }

@@ -4,6 +4,7 @@
 #include <steprelay/steprelay.h>
 
 #include "client/draft.h"
+#include "client/public.h"
 #include "client/session.h"
 
 struct steprelay {
@@ -28,7 +29,6 @@ struct call {
 
 /* If so, nothing in `relay` may be touched: another thread may have been changing it. */
 bool relay_is_inherited(const struct steprelay *relay);
-bool timeout_check(double timeout, struct error *error);
 
 /* Fails in a forked child, once superseded, and on a refusal that has come since the last call. */
 bool call_begin(struct call *call, struct steprelay *relay, double timeout);
@@ -39,11 +39,6 @@ bool call_wait(struct call *call, bool (*done)(struct session *session, void *co
  * drops the queue and lists it. call_give_up does so whatever the cause. */
 bool call_fail(struct call *call, struct steprelay_error *out);
 bool call_give_up(struct call *call, struct steprelay_error *out);
-
-void error_publish(const struct error *error, struct steprelay_error *out);
-/* Reads a caller's struct of `size` bytes, which may come from another release's header. */
-bool sized_copy(void *out, size_t out_size, const void *in, size_t size, const char *what,
-                struct error *error);
 
 /* All of steprelay_close but the freeing, so that steprelay_dropped can still be asked. */
 bool relay_finish(struct steprelay *relay, struct steprelay_error *error);

@@ -13,34 +13,20 @@
 
 #define DEFAULT_BUFFER_BYTES (256 * MIB)
 
-static bool choose_socket(struct session *session, const char *path, struct error *error)
-{
-    if (!path) {
-        path = getenv(SOCKET_PATH_VARIABLE);
-        path = path && path[0] ? path : DEFAULT_SOCKET_PATH;
-    }
-    if (path[0] == '\0' || strlen(path) > SOCKET_PATH_MAX_BYTES)
-        return failure(error, ERROR_INVALID,
-                       "the socket's path has %zu bytes; give one of 1 to %d bytes, if need be "
-                       "through a symbolic link: \"%s\"",
-                       strlen(path), SOCKET_PATH_MAX_BYTES, path);
-    /* So that a reconnect finds it after the trainer has changed its directory. */
-    char here[SOCKET_PATH_MAX_BYTES];
-    if (path[0] == '/' || !getcwd(here, sizeof here) ||
-        !text_format(session->path, sizeof session->path, "%s/%s", here, path))
-        text_copy(session->path, sizeof session->path, path);
-    return true;
-}
-
 static bool prepare_hello(struct hello *hello, const char *stream,
                           const struct steprelay_options *options, struct error *error)
 {
     if (!name_check("stream", stream ? stream : "", error))
         return false;
+    size_t world_size = max_u64(options->world_size, 1);
+    size_t hosts = max_u64(options->hosts, 1);
+    if (!placement_check(options->rank, world_size, options->host, hosts, error))
+        return false;
     *hello = (struct hello){
         .role = ROLE_WRITER,
         .run = {options->run, options->start_step, options->start_run},
-        .placement = UNSHARDED,
+        .placement = {(uint32_t)options->rank, (uint32_t)world_size, (uint32_t)options->host,
+                      (uint32_t)hosts},
     };
     text_copy(hello->stream, sizeof hello->stream, stream);
     if (TEMP_FAILURE_RETRY(getrandom(&hello->client, sizeof hello->client, 0)) < 0)
@@ -55,14 +41,14 @@ static bool prepare(struct steprelay *relay, const char *stream,
     struct steprelay_options *options = &relay->options;
     struct session *session = &relay->session;
     *options = (struct steprelay_options)STEPRELAY_OPTIONS_INIT;
-    if (given &&
-        !sized_copy(options, sizeof *options, given, given->size, "steprelay_options", error))
+    if (given && !sized_copy(options, sizeof *options, offsetof(struct steprelay_options, rank),
+                             given, given->size, "steprelay_options", error))
         return false;
     if (options->buffer_bytes == 0)
         options->buffer_bytes = DEFAULT_BUFFER_BYTES;
     const char *path = options->socket;
     options->socket = NULL;
-    return timeout_check(options->timeout, error) && choose_socket(session, path, error) &&
+    return timeout_check(options->timeout, error) && link_choose_path(session->path, path, error) &&
            prepare_hello(&session->hello, stream, options, error) &&
            buffer_create(&session->buffer, options->buffer_bytes, !options->inline_payloads, error);
 }
@@ -226,6 +212,34 @@ const struct steprelay_step *steprelay_dropped(const struct steprelay *relay, si
 uint64_t steprelay_run(const struct steprelay *relay)
 {
     return relay->session.hello.run.number;
+}
+
+void steprelay_describe_sized(const struct steprelay *relay, struct steprelay_info *info,
+                              size_t size)
+{
+    const struct session *session = &relay->session;
+    const struct hello *hello = &session->hello;
+    struct steprelay_info known = {
+        .run = hello->run.number,
+        .start_step = session->rules.start_step,
+        .start_run = hello->run.start_run,
+        .rank = hello->placement.rank,
+        .world_size = hello->placement.world_size,
+        .host = hello->placement.host,
+        .hosts = hello->placement.hosts,
+        .timeout = relay->options.timeout,
+        .sink_count = session->sinks.count,
+    };
+    memset(info, 0, size);
+    memcpy(info, &known, min_u64(size, sizeof known));
+}
+
+struct steprelay_sink steprelay_sink_at(const struct steprelay *relay, size_t index)
+{
+    const struct sink_list *list = &relay->session.sinks;
+    if (index >= list->count)
+        return (struct steprelay_sink){0};
+    return (struct steprelay_sink){list->sinks[index].name, list->sinks[index].destination};
 }
 
 uint64_t steprelay_new_run(void)

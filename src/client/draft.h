@@ -6,7 +6,10 @@
 
 struct draft {
     struct update update;
-    struct source *sources;
+    struct arrays *sources;
+    char *names;         /* that the library made up, or NULL */
+    bool borrows_shapes; /* a table has deletes alone, and awaits describe_deletes */
+    bool is_reservation;
     struct queued queued;
     uint64_t checked_at; /* the session's welcome_count when the rules last passed it */
 };

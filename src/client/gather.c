@@ -106,34 +106,57 @@ static void copy_array(uint8_t *out, uint64_t size, const uint8_t *in, struct la
     }
 }
 
-static bool copy_shifted_keys(uint8_t *out, const struct entry *entry, const struct source *source,
-                              struct error *error)
+static inline int64_t load_key(const uint8_t *in, enum element_type type)
 {
-    size_t size = type_size(entry->key_type);
-    ptrdiff_t stride = source->key_strides ? source->key_strides[0] : (ptrdiff_t)size;
-    for (uint64_t row = 0; row < entry->shape[0]; row++) {
-        const uint8_t *in = (const uint8_t *)source->keys + (ptrdiff_t)row * stride;
-        int64_t key;
+    int64_t wide;
+    int32_t narrow;
+    if (type == TYPE_INT64)
+        return *(int64_t *)memcpy(&wide, in, sizeof wide);
+    return *(int32_t *)memcpy(&narrow, in, sizeof narrow);
+}
+
+static bool explain_overflow(int64_t key, int64_t offset, enum element_type type,
+                             struct error *error)
+{
+    if (offset == 0)
+        return failure(error, ERROR_INVALID,
+                       "deleted key %" PRId64 " overflows %s, the type of the table's keys; "
+                       "correct the key",
+                       key, type_name(type));
+    return failure(error, ERROR_INVALID,
+                   "key %" PRId64 " plus key_offset %" PRId64 " overflows %s; correct the offset%s",
+                   key, offset, type_name(type), type == TYPE_INT64 ? "" : ", or use int64 keys");
+}
+
+static bool convert_keys(uint8_t *out, enum element_type type, uint64_t count,
+                         struct key_array keys, int64_t offset, struct error *error)
+{
+    ptrdiff_t stride = keys.strides ? keys.strides[0] : (ptrdiff_t)type_size(keys.type);
+    for (uint64_t i = 0; i < count; i++) {
+        int64_t key = load_key((const uint8_t *)keys.data + (ptrdiff_t)i * stride, keys.type);
         bool overflow;
-        if (size == sizeof key) {
+        if (type == TYPE_INT64) {
             int64_t sum;
-            memcpy(&key, in, sizeof key);
-            overflow = __builtin_add_overflow(key, source->key_offset, &sum);
-            memcpy(out + row * size, &sum, sizeof sum);
+            overflow = __builtin_add_overflow(key, offset, &sum);
+            memcpy(out + i * sizeof sum, &sum, sizeof sum);
         } else {
-            int32_t narrow;
-            memcpy(&narrow, in, sizeof narrow);
-            key = narrow;
-            overflow = __builtin_add_overflow(key, source->key_offset, &narrow);
-            memcpy(out + row * size, &narrow, sizeof narrow);
+            int32_t sum;
+            overflow = __builtin_add_overflow(key, offset, &sum);
+            memcpy(out + i * sizeof sum, &sum, sizeof sum);
         }
         if (overflow)
-            return failure(error, ERROR_INVALID,
-                           "key %" PRId64 " plus key_offset %" PRId64 " overflows %s; correct the "
-                           "offset%s",
-                           key, source->key_offset, type_name(entry->key_type),
-                           size == sizeof key ? "" : ", or use int64 keys");
+            return explain_overflow(key, offset, type, error);
     }
+    return true;
+}
+
+static bool copy_keys(uint8_t *out, enum element_type type, uint64_t count, struct key_array keys,
+                      int64_t offset, bool streaming, struct error *error)
+{
+    if (offset != 0 || keys.type != type)
+        return convert_keys(out, type, count, keys, offset, error);
+    struct layout layout = {type_size(type), 1, &count, keys.strides};
+    copy_array(out, count * layout.run_bytes, keys.data, layout, streaming);
     return true;
 }
 
@@ -144,29 +167,39 @@ uint8_t *gather_pad(uint8_t *array, uint64_t size)
     return array + padded;
 }
 
-bool gather_payload(const struct update *update, const struct source *sources, uint8_t *payload,
+/* Gives where the next entry starts, or NULL. */
+static uint8_t *gather_entry(uint8_t *out, const struct entry *entry, const struct arrays *source,
+                             bool streaming, struct error *error)
+{
+    if (entry->key_type != TYPE_NONE) {
+        if (!copy_keys(out, entry->key_type, entry->shape[0], source->keys, source->key_offset,
+                       streaming, error))
+            return NULL;
+        out = gather_pad(out, entry_keys_bytes(entry));
+    }
+    uint64_t size = entry_values_bytes(entry);
+    struct layout values = {type_size(entry->value_type), entry->dimensions, entry->shape,
+                            source->value_strides};
+    copy_array(out, size, source->values, values, streaming);
+    out = gather_pad(out, size);
+    if (entry->deleted_count == 0)
+        return out;
+    if (!copy_keys(out, entry->key_type, entry->deleted_count, source->deleted, source->key_offset,
+                   streaming, error))
+        return NULL;
+    return gather_pad(out, entry_deleted_bytes(entry));
+}
+
+bool gather_payload(const struct update *update, const struct arrays *sources, uint8_t *payload,
                     struct error *error)
 {
     bool streaming = update_payload_bytes(update) >= STREAMING_BYTES;
     for (uint32_t i = 0; i < update->entry_count; i++) {
-        const struct entry *entry = &update->entries[i];
-        const struct source *source = &sources[i];
-
-        uint64_t size = entry_keys_bytes(entry);
-        struct layout keys = {type_size(entry->key_type), 1, entry->shape, source->key_strides};
-        if (source->key_offset == 0) {
-            copy_array(payload, size, source->keys, keys, streaming);
-        } else if (!copy_shifted_keys(payload, entry, source, error)) {
-            entry_add_context(update, entry, error);
+        payload = gather_entry(payload, &update->entries[i], &sources[i], streaming, error);
+        if (!payload) {
+            entry_add_context(update, &update->entries[i], error);
             return false;
         }
-        payload = gather_pad(payload, size);
-
-        size = entry_values_bytes(entry);
-        struct layout values = {type_size(entry->value_type), entry->dimensions, entry->shape,
-                                source->value_strides};
-        copy_array(payload, size, source->values, values, streaming);
-        payload = gather_pad(payload, size);
     }
     return true;
 }

@@ -2,6 +2,7 @@
 
 #include <errno.h>
 #include <poll.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/socket.h>
 #include <sys/un.h>
@@ -13,6 +14,25 @@
 enum {
     RECEIVE_BYTES = 4096
 };
+
+bool link_choose_path(char out[SOCKET_PATH_MAX_BYTES + 1], const char *path, struct error *error)
+{
+    if (!path) {
+        path = getenv(SOCKET_PATH_VARIABLE);
+        path = path && path[0] ? path : DEFAULT_SOCKET_PATH;
+    }
+    if (path[0] == '\0' || strlen(path) > SOCKET_PATH_MAX_BYTES)
+        return failure(error, ERROR_INVALID,
+                       "the socket's path has %zu bytes; give one of 1 to %d bytes, if need be "
+                       "through a symbolic link: \"%s\"",
+                       strlen(path), SOCKET_PATH_MAX_BYTES, path);
+    /* So that a reconnect finds it after the trainer has changed its directory. */
+    char here[SOCKET_PATH_MAX_BYTES];
+    if (path[0] == '/' || !getcwd(here, sizeof here) ||
+        !text_format(out, SOCKET_PATH_MAX_BYTES + 1, "%s/%s", here, path))
+        text_copy(out, SOCKET_PATH_MAX_BYTES + 1, path);
+    return true;
+}
 
 static void explain_failed_connect(const char *path, struct error *error)
 {

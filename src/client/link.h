@@ -15,6 +15,8 @@ struct link {
 
 #define CLOSED_LINK ((struct link){.fd = -1})
 
+/* The socket that a caller means by `path`, which may be NULL. */
+bool link_choose_path(char out[SOCKET_PATH_MAX_BYTES + 1], const char *path, struct error *error);
 /* ERROR_SYSTEM if no daemon is there for now, and another kind if waiting would not help. */
 bool link_open(struct link *link, const char *path, struct error *error);
 void link_close(struct link *link);

@@ -4,97 +4,11 @@
 
 #include "base/clock.h"
 #include "client/call.h"
-
-_Static_assert((int)STEPRELAY_INT32 == TYPE_INT32 && (int)STEPRELAY_FLOAT32 == TYPE_FLOAT32 &&
-                   (int)STEPRELAY_FLOAT8_E5M2 == TYPE_FLOAT8_E5M2 &&
-                   (int)STEPRELAY_DENSE == KIND_DENSE && (int)STEPRELAY_SPARSE == KIND_SPARSE,
-               "the public numbers are the protocol's");
+#include "client/describe.h"
 
 enum {
     PUSH_OFFSET_AT = MESSAGE_HEADER_BYTES + 8 /* it is known only after the size was checked */
 };
-
-typedef bool describe_function(const void *given, size_t size, struct entry *entry,
-                               struct source *source, struct error *error);
-
-static bool describe_rows(const void *given, size_t size, struct entry *entry,
-                          struct source *source, struct error *error)
-{
-    struct steprelay_rows rows;
-    if (!sized_copy(&rows, sizeof rows, given, size, "steprelay_rows", error))
-        return false;
-    *entry = (struct entry){
-        .id = rows.id,
-        .name = rows.name ? rows.name : "",
-        .key_type = (enum element_type)rows.key_type,
-        .value_type = (enum element_type)rows.value_type,
-        .dimensions = 2,
-        .shape = {rows.count, rows.width},
-    };
-    *source = (struct source){rows.keys, rows.key_strides, rows.key_offset, rows.values,
-                              rows.value_strides};
-    return true;
-}
-
-static bool describe_tensor(const void *given, size_t size, struct entry *entry,
-                            struct source *source, struct error *error)
-{
-    struct steprelay_tensor tensor;
-    if (!sized_copy(&tensor, sizeof tensor, given, size, "steprelay_tensor", error))
-        return false;
-    if (tensor.dimensions > 0 && !tensor.shape)
-        return failure(error, ERROR_INVALID,
-                       "tensor %" PRId64 " has %zu dimensions, but its shape is NULL; point it at "
-                       "their lengths",
-                       tensor.id, tensor.dimensions);
-    *entry = (struct entry){
-        .id = tensor.id,
-        .name = tensor.name ? tensor.name : "",
-        .value_type = (enum element_type)tensor.type,
-        .dimensions = (uint32_t)min_u64(tensor.dimensions, UINT32_MAX),
-    };
-    for (size_t axis = 0; axis < min_u64(tensor.dimensions, ENTRY_MAX_DIMENSIONS); axis++)
-        entry->shape[axis] = tensor.shape[axis];
-    *source = (struct source){.values = tensor.values, .value_strides = tensor.strides};
-    return true;
-}
-
-static bool check_sources(const struct draft *draft, struct error *error)
-{
-    for (uint32_t i = 0; i < draft->update.entry_count; i++) {
-        const struct entry *entry = &draft->update.entries[i];
-        bool lacks_keys = !draft->sources[i].keys && entry_keys_bytes(entry) > 0;
-        if (lacks_keys || (!draft->sources[i].values && entry_values_bytes(entry) > 0)) {
-            error_set(error, ERROR_INVALID, "%s is NULL; point it at the array",
-                      lacks_keys ? "keys" : "values");
-            entry_add_context(&draft->update, entry, error);
-            return false;
-        }
-    }
-    return true;
-}
-
-static bool describe(struct draft *draft, describe_function *describe_entry, const uint8_t *given,
-                     size_t count, size_t entry_size, struct error *error)
-{
-    struct update *update = &draft->update;
-    update->entry_count = (uint32_t)min_u64(count, UINT32_MAX);
-    if (count > UPDATE_MAX_ENTRIES) {
-        (void)update_check(update, error); /* for its message: it stops before the entries */
-        return false;
-    }
-    if (count > 0 && !given)
-        return failure(error, ERROR_INVALID, "the entries are NULL, but their count is %zu", count);
-    update->entries = calloc(count + 1, sizeof *update->entries);
-    draft->sources = calloc(count + 1, sizeof *draft->sources);
-    if (!update->entries || !draft->sources)
-        return failure_no_memory(error);
-    for (size_t i = 0; i < count; i++)
-        if (!describe_entry(given + i * entry_size, entry_size, &update->entries[i],
-                            &draft->sources[i], error))
-            return false;
-    return update_check(update, error);
-}
 
 static bool encode(struct call *call, struct draft *draft)
 {
@@ -164,10 +78,12 @@ static uint8_t *reserve(struct call *call, struct draft *draft)
     queued->number = session->newest_taken + 1;
     queued->kind = draft->update.kind;
     queued->step = draft->update.step;
+    if (!session->connection.welcomed && !call_wait(call, is_settled, NULL, goal))
+        return NULL;
+    if (draft->borrows_shapes && !describe_deletes(draft, &session->rules, &call->error))
+        return NULL;
     queued->payload_bytes = update_payload_bytes(&draft->update);
-    bool ready = encode(call, draft) &&
-                 (session->connection.welcomed || call_wait(call, is_settled, NULL, goal)) &&
-                 admit(session, draft, &call->error) &&
+    bool ready = encode(call, draft) && admit(session, draft, &call->error) &&
                  (has_room(session, queued) || call_wait(call, has_room, queued, goal)) &&
                  admit(session, draft, &call->error) && fit_buffer(call, queued->payload_bytes);
     if (!ready)
@@ -204,6 +120,7 @@ void draft_free(struct draft *draft)
 {
     update_free(&draft->update);
     free(draft->sources);
+    free(draft->names);
     bytes_free(&draft->queued.message);
     *draft = (struct draft){0};
 }
@@ -217,14 +134,12 @@ static bool begin_update(struct call *call, struct steprelay *relay)
                     relay->reservation.update.step));
 }
 
-static bool push(struct steprelay *relay, struct draft *draft, describe_function *describe_entry,
-                 const void *entries, size_t count, size_t entry_size, struct steprelay_error *out)
+static bool push(struct steprelay *relay, struct draft *draft, const void *entries, size_t count,
+                 size_t entry_size, struct steprelay_error *out)
 {
     struct call call;
     uint8_t *payload = NULL;
-    if (begin_update(&call, relay) &&
-        describe(draft, describe_entry, entries, count, entry_size, &call.error) &&
-        check_sources(draft, &call.error))
+    if (begin_update(&call, relay) && describe_push(draft, entries, count, entry_size, &call.error))
         payload = reserve(&call, draft);
     bool taken = payload && gather_payload(&draft->update, draft->sources, payload, &call.error) &&
                  commit(&call, draft);
@@ -237,7 +152,7 @@ bool steprelay_push_sparse_sized(struct steprelay *relay, int64_t step,
                                  size_t entry_size, struct steprelay_error *error)
 {
     struct draft draft = {.update = {.kind = KIND_SPARSE, .step = step}};
-    return push(relay, &draft, describe_rows, tables, count, entry_size, error);
+    return push(relay, &draft, tables, count, entry_size, error);
 }
 
 bool steprelay_push_dense_sized(struct steprelay *relay, int64_t step,
@@ -245,26 +160,17 @@ bool steprelay_push_dense_sized(struct steprelay *relay, int64_t step,
                                 size_t entry_size, struct steprelay_error *error)
 {
     struct draft draft = {.update = {.kind = KIND_DENSE, .step = step}};
-    return push(relay, &draft, describe_tensor, tensors, count, entry_size, error);
+    return push(relay, &draft, tensors, count, entry_size, error);
 }
 
-static bool check_no_sources(const struct draft *draft, const struct steprelay_room *rooms,
-                             struct error *error)
+bool steprelay_push_state_sized(struct steprelay *relay, int64_t step, const char *config,
+                                const struct steprelay_tensor *weights, size_t count,
+                                size_t entry_size, struct steprelay_error *error)
 {
-    if (!rooms && draft->update.entry_count > 0)
-        return failure(error, ERROR_INVALID, "rooms is NULL; give one for each table");
-    for (uint32_t i = 0; i < draft->update.entry_count; i++) {
-        const struct source *source = &draft->sources[i];
-        if (source->keys || source->values || source->key_strides || source->value_strides ||
-            source->key_offset != 0) {
-            error_set(error, ERROR_INVALID,
-                      "a reservation takes no arrays, strides or key_offset; leave them zero, and "
-                      "write the final keys into the room");
-            entry_add_context(&draft->update, &draft->update.entries[i], error);
-            return false;
-        }
-    }
-    return true;
+    struct draft draft = {
+        .update = {.kind = KIND_STATE, .step = step, .config = config ? config : "{}"},
+    };
+    return push(relay, &draft, weights, count, entry_size, error);
 }
 
 /* The names were the caller's, and the message has them now. */
@@ -276,6 +182,7 @@ static void lay_out_rooms(struct update *update, uint8_t *payload, struct stepre
         rooms[i] = (struct steprelay_room){(void *)entry->keys, (void *)entry->values};
         gather_pad(rooms[i].keys, entry_keys_bytes(entry));
         gather_pad(rooms[i].values, entry_values_bytes(entry));
+        gather_pad((uint8_t *)entry->deleted, entry_deleted_bytes(entry));
         entry->name = "";
     }
 }
@@ -288,8 +195,9 @@ bool steprelay_reserve_sized(struct steprelay *relay, int64_t step,
     struct call call;
     uint8_t *payload = NULL;
     if (begin_update(&call, relay) &&
-        describe(&draft, describe_rows, (const void *)tables, count, entry_size, &call.error) &&
-        check_no_sources(&draft, rooms, &call.error))
+        describe_reservation(&draft, tables, count, entry_size, &call.error) &&
+        (rooms || count == 0 ||
+         failure(&call.error, ERROR_INVALID, "rooms is NULL; give one for each table")))
         payload = reserve(&call, &draft);
     if (!payload) {
         draft_free(&draft);
@@ -298,6 +206,14 @@ bool steprelay_reserve_sized(struct steprelay *relay, int64_t step,
     lay_out_rooms(&draft.update, payload, rooms);
     relay->reservation = draft;
     return true;
+}
+
+void *steprelay_deleted_room(struct steprelay *relay, size_t index)
+{
+    const struct update *update = &relay->reservation.update;
+    if (relay_is_inherited(relay) || index >= update->entry_count)
+        return NULL;
+    return (void *)update->entries[index].deleted;
 }
 
 bool steprelay_commit(struct steprelay *relay, struct steprelay_error *error)

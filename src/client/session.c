@@ -80,6 +80,16 @@ static void replay_queue_on_rules(struct session *session)
     }
 }
 
+/* Any rank may have pushed the dense and state updates, which say nothing of this one's rows. */
+static int64_t newest_own_step(const struct session *session)
+{
+    const struct rules *rules = &session->rules;
+    if (session->hello.placement.world_size == 1)
+        return rules_newest_step(rules);
+    int64_t sparse = rules->last_step[KIND_SPARSE];
+    return sparse > rules->start_step ? sparse : rules->start_step;
+}
+
 static bool take_welcome(struct session *session, struct scanner body, struct error *error)
 {
     struct welcome welcome;
@@ -97,7 +107,7 @@ static bool take_welcome(struct session *session, struct scanner body, struct er
     if (session->welcome_count++ == 0) {
         session->hello.role = ROLE_RETURNING_WRITER;
         session->hello.run.number = welcome.run;
-        session->newest_durable_step = rules_newest_step(&rules);
+        session->newest_durable_step = newest_own_step(session);
     }
     release_durable(session, welcome.durable, session->queue.count);
     memcpy(session->durable_steps, rules.last_step, sizeof session->durable_steps);

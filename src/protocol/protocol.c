@@ -19,8 +19,7 @@ static void end(size_t start, struct bytes *out)
         store_le(out->data + start, out->size - start - MESSAGE_HEADER_BYTES, 4);
 }
 
-/* Bytes left over are allowed: that is where later versions add fields. */
-static bool well_formed(const struct scanner *body, const char *message, struct error *error)
+bool message_check(const struct scanner *body, const char *message, struct error *error)
 {
     return !body->failed ||
            failure(error, ERROR_PROTOCOL,
@@ -66,7 +65,7 @@ void number_encode(enum message_type type, uint64_t number, struct bytes *out)
 bool number_decode(struct scanner body, uint64_t *number, struct error *error)
 {
     *number = scan_u64(&body);
-    return well_formed(&body, "DURABLE or DELIVERED", error);
+    return message_check(&body, "DURABLE or DELIVERED", error);
 }
 
 void hello_encode(const struct hello *hello, struct bytes *out)
@@ -83,6 +82,30 @@ void hello_encode(const struct hello *hello, struct bytes *out)
     bytes_put_u32(out, hello->placement.hosts);
     bytes_put_text(out, hello->stream);
     end(start, out);
+}
+
+bool placement_check(uint64_t rank, uint64_t world_size, uint64_t host, uint64_t hosts,
+                     struct error *error)
+{
+    if (world_size == 0 || world_size > PLACEMENT_MAX_RANKS)
+        return failure(error, ERROR_INVALID, "world_size is %" PRIu64 "; give 1 to %d ranks",
+                       world_size, PLACEMENT_MAX_RANKS);
+    if (rank >= world_size)
+        return failure(error, ERROR_INVALID,
+                       "rank %" PRIu64 " is not below world_size, %" PRIu64
+                       "; count ranks from 0, and give the number of all ranks as world_size",
+                       rank, world_size);
+    if (hosts == 0 || hosts > min_u64(world_size, PLACEMENT_MAX_HOSTS))
+        return failure(error, ERROR_INVALID,
+                       "hosts is %" PRIu64 " and world_size %" PRIu64
+                       "; give 1 to %d hosts, each with at least one rank",
+                       hosts, world_size, PLACEMENT_MAX_HOSTS);
+    if (host >= hosts)
+        return failure(error, ERROR_INVALID,
+                       "host %" PRIu64 " is not below hosts, %" PRIu64
+                       "; count hosts from 0, and give the number of all hosts as hosts",
+                       host, hosts);
+    return true;
 }
 
 bool hello_check(const struct hello *hello, struct error *error)
@@ -104,13 +127,14 @@ bool hello_check(const struct hello *hello, struct error *error)
         return failure(error, ERROR_INVALID,
                        "start_run %" PRIu64 " names no checkpoint alone; give start_step too",
                        run->start_run);
-    if (placement->rank != 0 || placement->world_size != 1 || placement->host != 0 ||
-        placement->hosts != 1)
+    if (!placement_check(placement->rank, placement->world_size, placement->host, placement->hosts,
+                         error))
+        return false;
+    if (placement->world_size > 1 && run->number == 0)
         return failure(error, ERROR_INVALID,
-                       "rank %" PRIu32 " of %" PRIu32 " on host %" PRIu32 " of %" PRIu32
-                       ": a stream has one writer; push whole updates as rank 0 of 1 on host 0 "
-                       "of 1",
-                       placement->rank, placement->world_size, placement->host, placement->hosts);
+                       "world_size is %" PRIu32 ", but no run ties the ranks together; call "
+                       "new_run() on one rank, and give that number to all of them as run",
+                       placement->world_size);
     return name_check("stream", hello->stream, error);
 }
 
@@ -126,7 +150,7 @@ bool hello_decode(struct scanner body, struct hello *hello, struct error *error)
     hello->placement.host = scan_u32(&body);
     hello->placement.hosts = scan_u32(&body);
     scan_text(&body, hello->stream, sizeof hello->stream);
-    return well_formed(&body, "HELLO", error) && hello_check(hello, error);
+    return message_check(&body, "HELLO", error) && hello_check(hello, error);
 }
 
 void welcome_encode(const struct welcome *welcome, const struct rules *rules,
@@ -153,14 +177,14 @@ bool welcome_decode(struct scanner body, struct welcome *welcome, struct rules *
     welcome->durable = scan_u64(&body);
     welcome->max_update_bytes = scan_u64(&body);
     welcome->formats = scan_u32(&body);
-    if (!well_formed(&body, "WELCOME", error) || !rules_decode(&body, rules, error))
+    if (!message_check(&body, "WELCOME", error) || !rules_decode(&body, rules, error))
         return false;
     sinks->count = (uint32_t)min_u64(scan_u32(&body), STREAM_MAX_SINKS);
     for (uint32_t i = 0; i < sinks->count; i++) {
         scan_text(&body, sinks->sinks[i].name, sizeof sinks->sinks[i].name);
         scan_text(&body, sinks->sinks[i].destination, sizeof sinks->sinks[i].destination);
     }
-    return well_formed(&body, "WELCOME", error);
+    return message_check(&body, "WELCOME", error);
 }
 
 void terms_encode(const struct welcome *welcome, struct bytes *out)
@@ -175,7 +199,7 @@ bool terms_decode(struct scanner body, struct welcome *welcome, struct error *er
 {
     welcome->max_update_bytes = scan_u64(&body);
     welcome->formats = scan_u32(&body);
-    return well_formed(&body, "TERMS", error);
+    return message_check(&body, "TERMS", error);
 }
 
 bool welcome_admits(const struct welcome *welcome, const struct update *update, struct error *error)
@@ -205,7 +229,7 @@ bool push_decode(struct scanner body, struct push *push, struct error *error)
     push->offset = scan_u64(&body);
     push->descriptor = body.at;
     push->descriptor_bytes = body.left;
-    return well_formed(&body, "PUSH", error);
+    return message_check(&body, "PUSH", error);
 }
 
 void flush_encode(const struct flush *flush, struct bytes *out)
@@ -228,7 +252,7 @@ bool flush_decode(struct scanner body, struct flush *flush, struct error *error)
                        flush->sink_count, STREAM_MAX_SINKS);
     for (uint32_t i = 0; i < flush->sink_count; i++)
         scan_text(&body, flush->sinks[i], sizeof flush->sinks[i]);
-    return well_formed(&body, "FLUSH", error);
+    return message_check(&body, "FLUSH", error);
 }
 
 void waiting_encode(enum wait_subject subject, const char *cause, struct bytes *out)
@@ -243,7 +267,7 @@ bool waiting_decode(struct scanner body, struct waiting *waiting, struct error *
 {
     waiting->subject = (enum wait_subject)scan_u32(&body);
     scan_text(&body, waiting->cause, sizeof waiting->cause);
-    return well_formed(&body, "WAITING", error);
+    return message_check(&body, "WAITING", error);
 }
 
 void refusal_encode(uint64_t number, const struct error *reason, struct bytes *out)
@@ -261,7 +285,7 @@ bool refusal_decode(struct scanner body, struct refusal *refusal, struct error *
     refusal->reason.kind = (enum error_kind)scan_u32(&body);
     refusal->reason.os_code = 0;
     scan_text(&body, refusal->reason.text, sizeof refusal->reason.text);
-    return well_formed(&body, "REFUSED", error);
+    return message_check(&body, "REFUSED", error);
 }
 
 void steer_encode(const struct steer *steer, struct bytes *out)
@@ -278,7 +302,7 @@ bool steer_decode(struct scanner body, struct steer *steer, struct error *error)
     steer->action = (enum steer_action)scan_u32(&body);
     scan_text(&body, steer->stream, sizeof steer->stream);
     scan_text(&body, steer->sink, sizeof steer->sink);
-    if (!well_formed(&body, "STEER", error))
+    if (!message_check(&body, "STEER", error))
         return false;
     if (steer->action < STEER_PAUSE || steer->action >= STEER_ACTION_END)
         return failure(error, ERROR_PROTOCOL, "action %u is unknown; upgrade the daemon",

@@ -25,7 +25,9 @@ enum {
     SOCKET_PATH_MAX_BYTES = 107,
     /* Pushes of one connection that may be short of durable. Past it the daemon stops reading. */
     QUEUE_MAX_UPDATES = 1024,
-    STREAM_MAX_SINKS = 16
+    STREAM_MAX_SINKS = 16,
+    PLACEMENT_MAX_RANKS = 4096,
+    PLACEMENT_MAX_HOSTS = 1024
 };
 
 enum message_type {
@@ -58,6 +60,8 @@ struct message_header {
 
 bool message_header_decode(const uint8_t *data, uint64_t max_body_bytes,
                            struct message_header *header, struct error *error);
+/* Whether scanning the body went well. Bytes left over are where later versions add fields. */
+bool message_check(const struct scanner *body, const char *message, struct error *error);
 /* For the messages whose body is empty or plain bytes. */
 void message_encode(enum message_type type, const void *body, size_t size, struct bytes *out);
 void number_encode(enum message_type type, uint64_t number, struct bytes *out);
@@ -78,6 +82,9 @@ struct hello {
 
 void hello_encode(const struct hello *hello, struct bytes *out);
 bool hello_decode(struct scanner body, struct hello *hello, struct error *error);
+/* Wider than a placement's fields, so that a caller's numbers are checked before they are cut. */
+bool placement_check(uint64_t rank, uint64_t world_size, uint64_t host, uint64_t hosts,
+                     struct error *error);
 /* The checks that need no daemon. hello_decode makes them too. */
 bool hello_check(const struct hello *hello, struct error *error);
 

@@ -8,7 +8,7 @@ enum {
 };
 
 static struct {
-    PyObject *id, *name, *keys, *values, *key_offset, *deleted;
+    PyObject *id, *name, *keys, *values, *key_offset, *deleted, *columns;
 } fields;
 static PyObject *numpy_integer;
 static PyObject *convert;
@@ -29,6 +29,7 @@ bool entries_prepare(void)
     fields.values = PyUnicode_InternFromString("values");
     fields.key_offset = PyUnicode_InternFromString("key_offset");
     fields.deleted = PyUnicode_InternFromString("deleted");
+    fields.columns = PyUnicode_InternFromString("columns");
     return !PyErr_Occurred();
 }
 
@@ -79,6 +80,27 @@ static bool read_name(PyObject *entry, struct hold *hold, const char **name)
     return *name && strlen(*name) == (size_t)length;
 }
 
+/* The stand-ins of steprelay._arrays: a struct whose one field has the type's name. */
+static bool find_stand_in(const char *format, enum steprelay_type *type)
+{
+    static const struct {
+        const char *format;
+        enum steprelay_type type;
+    } types[] = {
+        {"T{H:bfloat16:}", STEPRELAY_BFLOAT16},
+        {"T{=H:bfloat16:}", STEPRELAY_BFLOAT16}, /* unaligned */
+        {"T{B:float8_e4m3fn:}", STEPRELAY_FLOAT8_E4M3},
+        {"T{B:float8_e5m2:}", STEPRELAY_FLOAT8_E5M2},
+    };
+    for (size_t i = 0; i < sizeof types / sizeof types[0]; i++) {
+        if (strcmp(format, types[i].format) == 0) {
+            *type = types[i].type;
+            return true;
+        }
+    }
+    return false;
+}
+
 static bool find_type(const Py_buffer *view, enum steprelay_type *type)
 {
     static const struct {
@@ -95,7 +117,7 @@ static bool find_type(const Py_buffer *view, enum steprelay_type *type)
     if (code[0] == '@' || code[0] == '=' || code[0] == '<')
         code++;
     if (code[0] == '\0' || code[1] != '\0')
-        return false;
+        return find_stand_in(code, type);
     for (size_t i = 0; i < sizeof types / sizeof types[0]; i++) {
         if (view->itemsize == types[i].size && strchr(types[i].codes, code[0])) {
             *type = types[i].type;
@@ -116,21 +138,64 @@ static bool read_array(PyObject *entry, PyObject *field, Py_buffer *view, enum s
     return viewed && find_type(view, type);
 }
 
+static bool read_deleted(PyObject *entry, Py_buffer *view, struct steprelay_rows *rows)
+{
+    if (is_none(entry, fields.deleted))
+        return true;
+    if (PyErr_Occurred() || !read_array(entry, fields.deleted, view, &rows->deleted_type) ||
+        view->ndim != 1)
+        return false;
+    rows->deleted = view->buf;
+    rows->deleted_count = (size_t)view->shape[0];
+    rows->deleted_strides = view->strides;
+    return true;
+}
+
+static bool read_size(PyObject *number, size_t *size)
+{
+    if (!PyLong_CheckExact(number))
+        return false;
+    *size = PyLong_AsSize_t(number);
+    return !PyErr_Occurred();
+}
+
+static bool read_columns(PyObject *entry, struct steprelay_rows *rows)
+{
+    PyObject *pair = PyObject_GetAttr(entry, fields.columns);
+    bool plain = pair == Py_None ||
+                 (pair && PyTuple_Check(pair) && PyTuple_GET_SIZE(pair) == 2 &&
+                  read_size(PyTuple_GET_ITEM(pair, 0), &rows->first_column) &&
+                  read_size(PyTuple_GET_ITEM(pair, 1), &rows->full_width) && rows->full_width > 0);
+    Py_XDECREF(pair);
+    return plain;
+}
+
+/* An empty array is often float64 only because that is numpy's default. */
+static void loosen_empty_types(struct steprelay_rows *rows)
+{
+    if (rows->key_type != STEPRELAY_INT32 && rows->key_type != STEPRELAY_INT64)
+        rows->key_type = rows->deleted_count > 0 ? rows->deleted_type : STEPRELAY_INT64;
+    if (rows->value_type == STEPRELAY_FLOAT64)
+        rows->value_type = STEPRELAY_FLOAT32;
+}
+
 static bool read_rows(PyObject *entry, struct hold *hold, struct steprelay_rows *rows)
 {
     const Py_buffer *keys = &hold->keys;
     const Py_buffer *values = &hold->values;
+    *rows = (struct steprelay_rows){0};
     if (!read_integer(entry, fields.id, &rows->id) ||
         !read_integer(entry, fields.key_offset, &rows->key_offset) ||
-        !is_none(entry, fields.deleted) || !read_name(entry, hold, &rows->name) ||
+        !read_deleted(entry, &hold->deleted, rows) || !read_columns(entry, rows) ||
+        !read_name(entry, hold, &rows->name) ||
         !read_array(entry, fields.keys, &hold->keys, &rows->key_type) ||
         !read_array(entry, fields.values, &hold->values, &rows->value_type) || keys->ndim != 1 ||
         values->ndim != 2 || keys->shape[0] != values->shape[0])
         return false;
     rows->count = (size_t)values->shape[0];
     rows->width = (size_t)values->shape[1];
-    if (rows->count == 0) /* numpy.array([]) is float64 */
-        rows->key_type = STEPRELAY_INT64;
+    if (rows->count == 0)
+        loosen_empty_types(rows);
     rows->keys = keys->buf;
     rows->key_strides = keys->strides;
     rows->values = values->buf;
@@ -154,6 +219,7 @@ static void release(struct hold *hold)
 {
     PyBuffer_Release(&hold->keys);
     PyBuffer_Release(&hold->values);
+    PyBuffer_Release(&hold->deleted);
     Py_CLEAR(hold->name);
 }
 
@@ -169,8 +235,12 @@ static bool read_converted(struct entries *entries, size_t i, long long step, Py
         return false;
     PyErr_Clear();
     release(&entries->holds[i]);
-    PyObject *plain = PyObject_CallMethod(convert, entries->tables ? "plain_rows" : "plain_tensor",
-                                          "LO", step, entry);
+    static const char *const converters[] = {
+        [STEPRELAY_DENSE] = "plain_tensor",
+        [STEPRELAY_SPARSE] = "plain_rows",
+        [STEPRELAY_STATE] = "plain_weight",
+    };
+    PyObject *plain = PyObject_CallMethod(convert, converters[entries->kind], "LO", step, entry);
     if (!plain)
         return false;
     bool read = read_plain(entries, i, plain);
@@ -180,11 +250,12 @@ static bool read_converted(struct entries *entries, size_t i, long long step, Py
     return read;
 }
 
-bool entries_read(struct entries *entries, bool sparse, long long step, PyObject *tuple)
+bool entries_read(struct entries *entries, enum steprelay_kind kind, long long step,
+                  PyObject *tuple)
 {
     size_t count = (size_t)PyTuple_GET_SIZE(tuple);
-    *entries = (struct entries){.holds = PyMem_Calloc(count, sizeof *entries->holds)};
-    if (sparse)
+    *entries = (struct entries){.kind = kind, .holds = PyMem_Calloc(count, sizeof *entries->holds)};
+    if (kind == STEPRELAY_SPARSE)
         entries->tables = PyMem_Calloc(count, sizeof *entries->tables);
     else
         entries->tensors = PyMem_Calloc(count, sizeof *entries->tensors);

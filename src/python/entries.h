@@ -12,18 +12,21 @@
 struct hold {
     Py_buffer keys;
     Py_buffer values;
+    Py_buffer deleted;
     PyObject *name;
 };
 
 struct entries {
+    enum steprelay_kind kind;
     size_t count;
     struct steprelay_rows *tables;    /* if they are sparse */
-    struct steprelay_tensor *tensors; /* if they are dense */
+    struct steprelay_tensor *tensors; /* if they are dense or state */
     struct hold *holds;
 };
 
 /* Once, when the module loads. Both raise on failure. */
 bool entries_prepare(void);
 /* `step` is for messages. `entries` must be released also after a failure. */
-bool entries_read(struct entries *entries, bool sparse, long long step, PyObject *tuple);
+bool entries_read(struct entries *entries, enum steprelay_kind kind, long long step,
+                  PyObject *tuple);
 void entries_release(struct entries *entries);

@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "client/call.h"
+#include "python/dlpack.h"
 #include "python/rooms.h"
 
 enum {
@@ -17,7 +18,7 @@ struct handle {
     PyThread_type_lock lock;
     unsigned long holder; /* the thread that has the lock, or 0 */
     int64_t durable_step; /* as of the last call */
-    unsigned long long run;
+    struct steprelay_info info;
 };
 
 static PyObject *make_error;
@@ -142,10 +143,12 @@ static PyObject *connection_new(PyTypeObject *type, PyObject *arguments, PyObjec
     struct steprelay_options options = STEPRELAY_OPTIONS_INIT;
     const char *stream;
     long long start_step, start_run, run, buffer_bytes;
+    Py_ssize_t rank, world_size, host, hosts;
     int inline_payloads;
     PyObject *socket;
-    if (!PyArg_ParseTuple(arguments, "sOdLLLLp", &stream, &socket, &options.timeout, &start_step,
-                          &start_run, &run, &buffer_bytes, &inline_payloads))
+    if (!PyArg_ParseTuple(arguments, "sOdLLLLp(nnnn)", &stream, &socket, &options.timeout,
+                          &start_step, &start_run, &run, &buffer_bytes, &inline_payloads, &rank,
+                          &world_size, &host, &hosts))
         return NULL;
     if (socket != Py_None && !PyArg_Parse(socket, "y", &options.socket))
         return NULL;
@@ -154,6 +157,10 @@ static PyObject *connection_new(PyTypeObject *type, PyObject *arguments, PyObjec
     options.run = (uint64_t)run;
     options.buffer_bytes = (uint64_t)buffer_bytes;
     options.inline_payloads = inline_payloads;
+    options.rank = (size_t)rank;
+    options.world_size = (size_t)world_size;
+    options.host = (size_t)host;
+    options.hosts = (size_t)hosts;
     options.interrupted = run_signal_handlers;
 
     struct handle *self = (struct handle *)type->tp_alloc(type, 0);
@@ -172,7 +179,7 @@ static PyObject *connection_new(PyTypeObject *type, PyObject *arguments, PyObjec
         Py_DECREF(self);
         return raise_error(&error, NULL);
     }
-    self->run = steprelay_run(self->relay);
+    steprelay_describe(self->relay, &self->info);
     self->durable_step = steprelay_durable_step(self->relay);
     return &self->head;
 }
@@ -188,23 +195,30 @@ static void connection_dealloc(PyObject *object)
     Py_DECREF(type);
 }
 
+static bool push(struct steprelay *relay, int64_t step, const char *config,
+                 const struct entries *entries, struct steprelay_error *error)
+{
+    if (entries->kind == STEPRELAY_SPARSE)
+        return steprelay_push_sparse(relay, step, entries->tables, entries->count, error);
+    if (entries->kind == STEPRELAY_DENSE)
+        return steprelay_push_dense(relay, step, entries->tensors, entries->count, error);
+    return steprelay_push_state(relay, step, config, entries->tensors, entries->count, error);
+}
+
 static PyObject *connection_push(PyObject *object, PyObject *arguments)
 {
     struct handle *self = (struct handle *)object;
-    int sparse;
+    int kind;
     long long step;
     PyObject *tuple;
-    if (!PyArg_ParseTuple(arguments, "pLO!", &sparse, &step, &PyTuple_Type, &tuple))
+    const char *config = NULL;
+    if (!PyArg_ParseTuple(arguments, "iLO!|s", &kind, &step, &PyTuple_Type, &tuple, &config))
         return NULL;
     struct entries entries;
     PyObject *result = NULL;
-    if (entries_read(&entries, sparse, step, tuple) && begin_call(self)) {
+    if (entries_read(&entries, (enum steprelay_kind)kind, step, tuple) && begin_call(self)) {
         struct steprelay_error error;
-        bool done =
-            sparse
-                ? steprelay_push_sparse(self->relay, step, entries.tables, entries.count, &error)
-                : steprelay_push_dense(self->relay, step, entries.tensors, entries.count, &error);
-        result = end_call(self, done, &error);
+        result = end_call(self, push(self->relay, step, config, &entries, &error), &error);
     }
     entries_release(&entries);
     return result;
@@ -333,10 +347,49 @@ static PyObject *connection_unsent(PyObject *object, PyObject *unused)
     return PyLong_FromSize_t(count);
 }
 
-static PyObject *connection_run(PyObject *object, PyObject *unused)
+static PyObject *connection_describe(PyObject *object, PyObject *unused)
 {
     (void)unused;
-    return PyLong_FromUnsignedLongLong(((struct handle *)object)->run);
+    const struct steprelay_info *info = &((struct handle *)object)->info;
+    return Py_BuildValue("KLKnnnn", (unsigned long long)info->run, (long long)info->start_step,
+                         (unsigned long long)info->start_run, (Py_ssize_t)info->rank,
+                         (Py_ssize_t)info->world_size, (Py_ssize_t)info->host,
+                         (Py_ssize_t)info->hosts);
+}
+
+static PyObject *connection_sinks(PyObject *object, PyObject *unused)
+{
+    (void)unused;
+    struct handle *self = (struct handle *)object;
+    if (!begin_call(self))
+        return NULL;
+    PyEval_RestoreThread(parked);
+    PyObject *sinks = PyDict_New();
+    struct steprelay_sink sink;
+    for (size_t i = 0; sinks && (sink = steprelay_sink_at(self->relay, i)).name; i++) {
+        PyObject *destination = PyUnicode_FromString(sink.destination);
+        if (!destination || PyDict_SetItemString(sinks, sink.name, destination) != 0)
+            Py_CLEAR(sinks);
+        Py_XDECREF(destination);
+    }
+    unlock(self);
+    return sinks;
+}
+
+static PyObject *place_from_env(PyObject *module, PyObject *arguments)
+{
+    (void)module;
+    Py_ssize_t host, hosts;
+    if (!PyArg_ParseTuple(arguments, "nn", &host, &hosts))
+        return NULL;
+    struct steprelay_options options = STEPRELAY_OPTIONS_INIT;
+    struct steprelay_error error;
+    options.host = (size_t)host;
+    options.hosts = (size_t)hosts;
+    if (!steprelay_place_from_env(&options, &error))
+        return raise_error(&error, NULL);
+    return Py_BuildValue("nnnn", (Py_ssize_t)options.rank, (Py_ssize_t)options.world_size,
+                         (Py_ssize_t)options.host, (Py_ssize_t)options.hosts);
 }
 
 static PyObject *new_run(PyObject *module, PyObject *unused)
@@ -356,7 +409,8 @@ static PyMethodDef connection_methods[] = {
     {"close", connection_close, METH_NOARGS, NULL},
     {"durable_step", connection_durable_step, METH_NOARGS, NULL},
     {"unsent", connection_unsent, METH_NOARGS, NULL},
-    {"run", connection_run, METH_NOARGS, NULL},
+    {"describe", connection_describe, METH_NOARGS, NULL},
+    {"sinks", connection_sinks, METH_NOARGS, NULL},
     {0},
 };
 
@@ -374,7 +428,12 @@ static PyType_Spec connection_spec = {
     .slots = connection_slots,
 };
 
-static PyMethodDef functions[] = {{"new_run", new_run, METH_NOARGS, NULL}, {0}};
+static PyMethodDef functions[] = {
+    {"new_run", new_run, METH_NOARGS, NULL},
+    {"place_from_env", place_from_env, METH_VARARGS, NULL},
+    {"describe_dlpack", dlpack_describe, METH_O, NULL},
+    {0},
+};
 
 static struct PyModuleDef definition = {
     PyModuleDef_HEAD_INIT,

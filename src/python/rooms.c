@@ -43,19 +43,22 @@ bool rooms_read(struct rooms *rooms, PyObject *tuple)
         return false;
     }
     for (size_t i = 0; i < count; i++) {
-        long long id, rows, width;
+        long long id, rows, width, deleted, first_column, full_width;
         const char *name;
-        int key_bytes;
-        if (!PyArg_ParseTuple(PyTuple_GET_ITEM(tuple, i), "LLLzi", &id, &rows, &width, &name,
-                              &key_bytes))
+        int key_type, value_type;
+        if (!PyArg_ParseTuple(PyTuple_GET_ITEM(tuple, i), "LLLziiL(LL)", &id, &rows, &width, &name,
+                              &key_type, &value_type, &deleted, &first_column, &full_width))
             return false;
         rooms->tables[i] = (struct steprelay_rows){
             .id = id,
             .name = name,
             .count = (size_t)rows,
             .width = (size_t)width,
-            .key_type = key_bytes == 4 ? STEPRELAY_INT32 : STEPRELAY_INT64,
-            .value_type = STEPRELAY_FLOAT32,
+            .key_type = (enum steprelay_type)key_type,
+            .value_type = (enum steprelay_type)value_type,
+            .deleted_count = (size_t)deleted,
+            .first_column = (size_t)first_column,
+            .full_width = (size_t)full_width,
         };
     }
     return true;
@@ -67,10 +70,12 @@ PyObject *rooms_export(const struct rooms *rooms, struct steprelay *relay)
     PyObject *offsets = PyList_New((Py_ssize_t)rooms->count);
     for (size_t i = 0; offsets && i < rooms->count; i++) {
         const struct steprelay_room *place = &rooms->places[i];
-        PyObject *pair = Py_BuildValue("nn", (uint8_t *)place->keys - mapping->data,
-                                       (uint8_t *)place->values - mapping->data);
-        if (pair)
-            PyList_SET_ITEM(offsets, (Py_ssize_t)i, pair);
+        const uint8_t *deleted = steprelay_deleted_room(relay, i);
+        PyObject *three =
+            Py_BuildValue("nnn", (uint8_t *)place->keys - mapping->data,
+                          (uint8_t *)place->values - mapping->data, deleted - mapping->data);
+        if (three)
+            PyList_SET_ITEM(offsets, (Py_ssize_t)i, three);
         else
             Py_CLEAR(offsets);
     }

@@ -11,10 +11,10 @@ struct rooms {
 
 /* Once, when the module loads. */
 bool rooms_prepare(void);
-/* `tuple` holds (id, rows, width, name, key bytes), and must outlive `rooms`. That must be released
+/* `tuple` holds steprelay._convert's PlainRoom, and must outlive `rooms`. That must be released
  * also after a failure. */
 bool rooms_read(struct rooms *rooms, PyObject *tuple);
-/* Gives (memory, [(offset of keys, offset of values)]). The memory stays mapped for as long as
+/* Gives (memory, [offsets of (keys, values, deleted keys)]). The memory stays mapped for as long as
  * Python refers to it, so an array that is kept too long cannot crash the interpreter. */
 PyObject *rooms_export(const struct rooms *rooms, struct steprelay *relay);
 void rooms_release(struct rooms *rooms);

@@ -78,7 +78,7 @@ BAD_CALLS = [
     (dense(Tensor(3, np.zeros(2), "bias")), r'tensor 3 \("bias"\).*float64.*float32'),
     (dense(Tensor(0, np.zeros(2, "c8"))), "values are complex64.*float32"),
     (dense(Tensor(0, np.zeros([1] * 9, "f4"))), "9 dimensions.*at most 8"),
-    (dense(Tensor(0, OnAGpu())), r"on a GPU.*\.cpu\(\)"),
+    (dense(Tensor(0, OnAGpu())), "on a GPU.*host memory"),
     (dense(Tensor(0, np.broadcast_to(np.float32(0), (2**20, 2**20)))), "limit"),
     (lambda relay: relay.push_dense(2, Tensor(0, VALUES)), "give a list of Tensor"),
     (lambda relay: relay.flush("synced"), "'synced'.*durable"),

@@ -60,8 +60,10 @@ START_TEST(gather_pads_with_zeros)
                           .dimensions = 2,
                           .shape = {1, 3}};
     struct update update = {.kind = KIND_SPARSE, .entry_count = 1, .entries = &entry};
-    struct source source = {
-        .keys = &key, .key_offset = 2, .values = halves + 4, .value_strides = strides};
+    struct arrays source = {.keys = {&key, NULL, TYPE_INT32},
+                            .key_offset = 2,
+                            .values = halves + 4,
+                            .value_strides = strides};
     const uint8_t expected[] = {9, 0, 0, 0, 0, 0, 0, 0, 5, 0, 3, 0, 1, 0, 0, 0, 0xFF};
     uint8_t payload[sizeof expected];
     struct error error;

@@ -1,8 +1,11 @@
 """Push incremental model updates to the steprelay daemon, at the cost of one copy."""
 
+import importlib as _importlib
+
 from ._entries import Room, Rows, Tensor
 from ._errors import Error, Gap, Refused, Superseded, Timeout
 from ._native import version as __version__
+from ._placement import placement
 from ._relay import Relay, connect, new_run
 
 __all__ = [
@@ -18,4 +21,12 @@ __all__ = [
     "__version__",
     "connect",
     "new_run",
+    "placement",
 ]
+
+
+def __getattr__(name: str) -> object:
+    # These are loaded on first use, so that pushing needs no framework.
+    if name in ("optimizers", "torch"):
+        return _importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

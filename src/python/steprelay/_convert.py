@@ -7,10 +7,11 @@ import operator
 import os
 import re
 import reprlib
-from typing import TYPE_CHECKING, Any, Iterable, Optional, Tuple, TypeVar
+from typing import TYPE_CHECKING, Any, Iterable, Mapping, Optional, Tuple, TypeVar
 
 import numpy as np
 
+from . import _arrays
 from ._entries import Room, Rows, Tensor
 from ._errors import Refused
 
@@ -20,11 +21,13 @@ if TYPE_CHECKING:
 Entry = TypeVar("Entry", Room, Rows, Tensor)
 
 _INT64 = range(-(2**63), 2**63)
-_LARGEST_ELEMENT_BYTES = 8
-_COMMON_KEY_TYPES: dict[object, int] = {"int64": 8, "int32": 4, np.int64: 8, np.int32: 4}
+_PAIR = 2
+_NUMPY_TYPE_CODES = "?bBhHiIlLqQefd"
+_TYPE_NUMBERS = {name: number for number, name in enumerate(_arrays.TYPE_NAMES, 1)}
+_NO_KEYS = np.empty(0)
 
-# id, rows, width, name and the bytes of a key
-PlainRoom = Tuple[int, int, int, Optional[str], int]
+# id, rows, width, name, the numbers of the key and value types, deleted keys, and columns
+PlainRoom = Tuple[int, int, int, Optional[str], int, int, int, Tuple[int, int]]
 
 
 def _shown(value: object) -> str:
@@ -111,23 +114,44 @@ def _holds_python_numbers(value: object) -> bool:
 
 
 def _array(field: str, value: Any) -> NDArray[Any]:
-    array: NDArray[Any]
     try:
-        # numpy has from_dlpack since 1.22, and its own arrays may have types that DLPack lacks.
-        foreign = hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray)
-        array = (
-            np.from_dlpack(value) if foreign and hasattr(np, "from_dlpack") else np.asarray(value)
-        )
-    except (BufferError, RuntimeError, TypeError, ValueError) as cause:
+        array = _arrays.host_array(value)
+    except MemoryError:
+        raise
+    except Exception as cause:  # each framework has errors of its own
         raise Refused(
-            f"{field} cannot be read as an array ({cause}); give a rectangular array in host "
-            "memory, such as tensor.detach().cpu()"
+            f"{field} cannot be read as an array ({cause}); give a dense, rectangular array "
+            "that can be copied to host memory"
         ) from cause
-    if array.dtype.kind not in "biuf" or array.itemsize > _LARGEST_ELEMENT_BYTES:
-        found = _shown(value) if array.dtype.kind == "O" else array.dtype
-        wanted = "int32 or int64" if field == "keys" else "float32"
-        raise Refused(f"{field} are {found}; give an array of {wanted}")
-    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+    dtype = array.dtype
+    if dtype.char in _NUMPY_TYPE_CODES and not _arrays.is_foreign(dtype):
+        return array
+    if dtype in _arrays.STAND_INS.values():
+        return array
+    found = _shown(value) if dtype.kind == "O" else dtype
+    wanted = "int32 or int64" if field.endswith("keys") else "real numbers, such as float32"
+    raise Refused(f"{field} are {found}; give an array of {wanted}")
+
+
+def _keys(field: str, value: object) -> NDArray[Any]:
+    keys = _array(field, value)
+    if keys.ndim != 1:
+        raise Refused(f"{field} have the shape {keys.shape}; give one dimension, by reshape(-1)")
+    return keys
+
+
+def _deleted(value: object) -> NDArray[Any] | None:
+    if value is None:
+        return None
+    return _keys("deleted keys", list(value) if isinstance(value, (set, frozenset)) else value)
+
+
+def _columns(value: Any) -> tuple[int, int] | None:
+    if value is None:
+        return None
+    if not isinstance(value, (tuple, list)) or len(value) != _PAIR:
+        raise Refused(f"columns is {_shown(value)}; give (first_column, full_width), or None")
+    return integer("the first column", value[0], 0), integer("the full width", value[1], 1)
 
 
 def _values(value: object) -> NDArray[Any]:
@@ -138,9 +162,10 @@ def _values(value: object) -> NDArray[Any]:
 
 def _plain_rows(rows: Rows) -> Rows:
     id_, name = _id(rows.id), _name(rows.name)
-    keys, values = _array("keys", rows.keys), _values(rows.values)
-    if keys.ndim != 1:
-        raise Refused(f"keys have the shape {keys.shape}; give one dimension, by reshape(-1)")
+    deleted = _deleted(rows.deleted)
+    alone = deleted is not None and rows.values is None
+    keys = _NO_KEYS if alone and rows.keys is None else _keys("keys", rows.keys)
+    values = _NO_KEYS if alone else _values(rows.values)
     if keys.size == 0 and values.shape == (0,):
         values = values.reshape(0, 0)
     if values.ndim != 2:
@@ -150,13 +175,8 @@ def _plain_rows(rows: Rows) -> Rows:
             f"there are {len(keys)} keys, but {len(values)} rows of values; give one row for "
             "each key, such as table[keys]"
         )
-    if rows.deleted is not None and (deleted := _array("deleted", rows.deleted).size):
-        raise Refused(
-            f"{deleted} keys are deleted, but the easyrec format has no deletes; push rows of "
-            "zeros for them",
-            reason="format",
-        )
-    return Rows(id_, keys, values, name, integer("key_offset", rows.key_offset))
+    key_offset = integer("key_offset", rows.key_offset)
+    return Rows(id_, keys, values, name, key_offset, deleted, _columns(rows.columns))
 
 
 def _in_context(refusal: Refused, where: str, entry: Room | Rows | Tensor) -> Refused:
@@ -178,16 +198,59 @@ def plain_tensor(step: int, tensor: Tensor) -> Tensor:
         raise _in_context(refusal, f"dense step {step}, tensor", tensor) from refusal.__cause__
 
 
-def _key_bytes(key_type: Any) -> int:
+def plain_weight(step: int, weight: Tensor) -> Tensor:
     try:
-        return _COMMON_KEY_TYPES.get(key_type) or _COMMON_KEY_TYPES[np.dtype(key_type).name]
-    except (KeyError, TypeError):
-        raise Refused(f'key_type is {_shown(key_type)}; give "int32" or "int64"') from None
+        # State is restored bit for bit, so Python's numbers keep their 64 bits.
+        return Tensor(weight.id, _array("values", weight.values), _name(weight.name))
+    except Refused as refusal:
+        raise _in_context(refusal, f"state step {step}, weight", weight) from refusal.__cause__
+
+
+def _weight(index: int, weight: Any) -> Tensor:
+    if isinstance(weight, Tensor):
+        return Tensor(index, weight.values, weight.name)
+    is_pair = isinstance(weight, (tuple, list)) and len(weight) == _PAIR
+    if is_pair and (weight[0] is None or isinstance(weight[0], (str, bytes))):
+        return Tensor(index, weight[1], weight[0])
+    name = getattr(weight, "name", None)  # an eager tensor's raises AttributeError
+    return Tensor(index, weight, name if isinstance(name, str) else None)
+
+
+def weights(given: Any) -> tuple[Tensor, ...]:
+    if isinstance(given, Mapping):
+        return tuple(Tensor(i, values, name) for i, (name, values) in enumerate(given.items()))
+    if (
+        not isinstance(given, Iterable)
+        or isinstance(given, (str, bytes))
+        or hasattr(given, "shape")
+    ):
+        raise Refused(f"weights is {_shown(given)}; give a list of (name, array), or of arrays")
+    return tuple(_weight(index, weight) for index, weight in enumerate(given))
+
+
+def _type_number(field: str, value: Any, names: tuple[str, ...]) -> int:
+    if isinstance(value, str) and value in names:
+        return _TYPE_NUMBERS[value]
+    try:
+        name = _arrays.type_name(np.dtype(value)) if value is not None else ""
+    except (TypeError, ValueError):  # TensorFlow's types have a name, and PyTorch's print theirs
+        name = getattr(value, "name", None) or str(value).rpartition(".")[2]
+    if name not in names:
+        raise Refused(f"{field} is {_shown(value)}; give one of {', '.join(names)}")
+    return _TYPE_NUMBERS[name]
 
 
 def plain_room(step: int, room: Room) -> PlainRoom:
     try:
-        rows, width = integer("rows", room.rows, 0), integer("width", room.width, 0)
-        return _id(room.id), rows, width, _name(room.name), _key_bytes(room.key_type)
+        return (
+            _id(room.id),
+            integer("rows", room.rows, 0),
+            integer("width", room.width, 0),
+            _name(room.name),
+            _type_number("key_type", room.key_type, ("int32", "int64")),
+            _type_number("value_type", room.value_type, _arrays.TYPE_NAMES),
+            integer("deleted", room.deleted, 0),
+            _columns(room.columns) or (0, 0),
+        )
     except Refused as refusal:
         raise _in_context(refusal, f"sparse step {step}, table", room) from None

@@ -8,27 +8,32 @@ from typing import Any, SupportsIndex
 class Rows:
     """One table's changed rows: `values[i]` is the row of key `keys[i] + key_offset`.
 
-    `keys` are int32 or int64, and `values` have the shape (rows, width). Nothing is copied or
-    checked until the push.
+    `keys` are int32 or int64, and `values` have the shape (rows, width). `deleted` are evicted
+    keys, and may come alone. `columns` is (first column, full width) for a column-wise shard.
+    Nothing is copied or checked until the push.
     """
 
     id: SupportsIndex | str
-    keys: Any
-    values: Any
+    keys: Any = None
+    values: Any = None
     name: str | None = None
     key_offset: SupportsIndex = 0
     deleted: Any = None
+    columns: tuple[SupportsIndex, SupportsIndex] | None = None
 
 
 @dataclass(eq=False)
 class Room:
-    """What one table needs of a reservation: `rows` keys, and as many rows of float32."""
+    """What one table needs of a reservation: `rows` keys and rows, and `deleted` evicted keys."""
 
     id: SupportsIndex | str
     rows: SupportsIndex
     width: SupportsIndex
     name: str | None = None
     key_type: Any = "int64"
+    value_type: Any = "float32"
+    deleted: SupportsIndex = 0
+    columns: tuple[SupportsIndex, SupportsIndex] | None = None
 
 
 @dataclass(eq=False)

@@ -4,18 +4,18 @@ import logging
 import warnings
 from typing import TYPE_CHECKING, Any, Iterable, Literal, SupportsIndex
 
-import numpy as np
-
-from . import _convert, _native
+from . import _config, _convert, _native, _placement
 from ._entries import Room, Rows, Tensor
 from ._errors import Error, Refused
+from ._reservation import Reserved
 
 if TYPE_CHECKING:
     import os
     from types import TracebackType
 
-_KEYS: dict[int, np.dtype[Any]] = {4: np.dtype(np.int32), 8: np.dtype(np.int64)}
-_VALUES = np.dtype(np.float32)
+    from numpy.typing import NDArray
+
+_DENSE, _SPARSE, _STATE = range(3)  # enum steprelay_kind
 
 
 class Relay:
@@ -24,16 +24,45 @@ class Relay:
     def __init__(self, connection: _native.Connection, timeout: float) -> None:
         self._connection = connection
         self._timeout = timeout
-        self._reserved: list[tuple[Rows, Any, Any, tuple[int, str | None]]] = []
+        self._reserved: list[Reserved] = []
 
     def push_sparse(self, step: SupportsIndex, tables: Iterable[Rows]) -> None:
         """Queues changed rows. The arrays may be reused as soon as it returns."""
-        self._connection.push(True, _convert.integer("step", step), _convert.entries(tables, Rows))
+        step = _convert.integer("step", step)
+        self._connection.push(_SPARSE, step, _convert.entries(tables, Rows))
 
     def push_dense(self, step: SupportsIndex, tensors: Iterable[Tensor]) -> None:
         """Queues dense parameters. The arrays may be reused as soon as it returns."""
         step = _convert.integer("step", step)
-        self._connection.push(False, step, _convert.entries(tensors, Tensor))
+        self._connection.push(_DENSE, step, _convert.entries(tensors, Tensor))
+
+    def push_state(
+        self, step: SupportsIndex, config: object = None, weights: Iterable[Any] = ()
+    ) -> None:
+        """Queues an optimizer's state: a config that becomes JSON, and weights in order.
+
+        A weight is a (name, array) pair, an array, or a variable with a `name`. One without a name
+        is called param_<index>, and a repeated name gets _1, _2 and so on.
+        """
+        step = _convert.integer("step", step)
+        self._connection.push(_STATE, step, _convert.weights(weights), _config.to_json(config))
+
+    def stale_keys(
+        self,
+        source: str | os.PathLike[str] | None = None,
+        *,
+        tables: Any = None,
+        kafka: Any = None,
+        timeout: float | None = None,
+    ) -> dict[int, NDArray[Any]]:
+        """By table, the keys that were published or deleted after the restored checkpoint.
+
+        Send their current rows with the first push. `source` defaults to the stream's first sink.
+        It raises `Gap` if that sink's history cannot tell; then send every row.
+        """
+        from ._stale import stale_keys  # it needs the reading side, which is optional
+
+        return stale_keys(self, source, tables, kafka, timeout)
 
     def reserve(self, step: SupportsIndex, rooms: Iterable[Room]) -> list[Rows]:
         """A sparse push without its copy: fill the arrays of the result in place, then `commit`."""
@@ -41,27 +70,13 @@ class Relay:
         plain = tuple([_convert.plain_room(step, room) for room in _convert.entries(rooms, Room)])
         memory, offsets = self._connection.reserve(step, plain)
         self._withdraw_arrays()
-        tables = []
-        for (id_, rows, width, name, key_bytes), (keys_at, values_at) in zip(plain, offsets):
-            keys = np.ndarray(rows, _KEYS[key_bytes], memory, keys_at)
-            values = np.ndarray((rows, width), _VALUES, memory, values_at)
-            self._reserved.append((Rows(id_, keys, values, name), keys, values, (id_, name)))
-            tables.append(self._reserved[-1][0])
-        return tables
+        self._reserved = [Reserved(room, memory, at) for room, at in zip(plain, offsets)]
+        return [reserved.table for reserved in self._reserved]
 
     def commit(self) -> None:
         """Queues what was reserved. Its arrays must not be used again, also if this raises."""
-        for table, keys, values, label in self._reserved:
-            if table.keys is not keys or table.values is not values:
-                raise Refused(
-                    f"an array of reserved table {table.id} was replaced, so its room is not "
-                    "filled; cancel, and write in place, as in rows.values[:] = ..."
-                )
-            if (table.id, table.name) != label or table.key_offset or table.deleted is not None:
-                raise Refused(
-                    f"reserved table {label[0]} was given another id, name, key_offset or "
-                    "deleted, which a commit cannot carry; cancel, and add the offset to the keys"
-                )
+        for reserved in self._reserved:
+            reserved.check_unchanged()
         self._withdraw_arrays()
         self._connection.commit()
 
@@ -71,10 +86,8 @@ class Relay:
         self._connection.cancel()
 
     def _withdraw_arrays(self) -> None:
-        # A late write would change a queued update.
-        for _, keys, values, _ in self._reserved:
-            keys.setflags(False)
-            values.setflags(False)
+        for reserved in self._reserved:
+            reserved.withdraw()
         self._reserved = []
 
     def flush(
@@ -104,7 +117,39 @@ class Relay:
     @property
     def run(self) -> int:
         """The run's number. Save it with a checkpoint, to give as `start_run` after a restore."""
-        return self._connection.run()
+        return self._connection.describe()[0]
+
+    @property
+    def start_step(self) -> int | None:
+        """The step of the checkpoint that the run began from."""
+        step = self._connection.describe()[1]
+        return None if step < 0 else step
+
+    @property
+    def start_run(self) -> int | None:
+        """The run that saved that checkpoint, if `connect` was told."""
+        return self._connection.describe()[2] or None
+
+    @property
+    def rank(self) -> int:
+        return self._connection.describe()[3]
+
+    @property
+    def world_size(self) -> int:
+        return self._connection.describe()[4]
+
+    @property
+    def host(self) -> int:
+        return self._connection.describe()[5]
+
+    @property
+    def hosts(self) -> int:
+        return self._connection.describe()[6]
+
+    @property
+    def sinks(self) -> dict[str, str]:
+        """Each sink's path or kafka:// address by its name, in the order of the daemon's config."""
+        return self._connection.sinks()
 
     @property
     def timeout(self) -> float:
@@ -151,6 +196,10 @@ def connect(
     start_step: SupportsIndex | None = None,
     start_run: SupportsIndex | None = None,
     run: SupportsIndex | None = None,
+    rank: SupportsIndex | Literal["env"] | None = None,
+    world_size: SupportsIndex | None = None,
+    host: SupportsIndex | None = None,
+    hosts: SupportsIndex | None = None,
     timeout: float = 60,
     buffer_bytes: SupportsIndex | None = None,
     inline: bool = False,
@@ -161,6 +210,9 @@ def connect(
     the checkpoint of that step was restored, and begins a new run; `start_run` is the run that
     saved it. `buffer_bytes` (256 MiB) holds updates until they are durable. With `inline` they
     cross the socket, and no memory is shared.
+
+    The ranks of a sharded trainer give one `run`, their `rank` and the `world_size`, and across
+    hosts also `host` and `hosts`. With `rank="env"` these four come from `placement()`.
     """
     timeout = _convert.seconds(timeout)
     connection = _native.Connection(
@@ -172,6 +224,7 @@ def connect(
         0 if run is None else _convert.integer("run", run, 1),
         0 if buffer_bytes is None else _convert.integer("buffer_bytes", buffer_bytes, 1),
         inline,
+        _placement.resolve(rank, world_size, host, hosts),
     )
     return Relay(connection, timeout)
 
