@@ -31,10 +31,11 @@ log:
 #   upload_timeout: 30s
 #   stall_timeout: 10s
 #   stop_timeout: 10s
+#   rank_timeout: 60s
 #   summary_interval: 2min
 
 streams:
-  # Any name is taken, and gets a directory of its own. Nothing removes old files from it.
+  # Any name is taken, and gets a directory of its own. Add `compact` to keep it from growing.
   "*":
     sinks:
       archive:
@@ -62,3 +63,11 @@ streams:
   #       path: /mnt/models/ctr/incr_save # under systemd, add it to ReadWritePaths=
   #       require_mount: /mnt/models
   #       required: false # left behind at the quota, so that it cannot stop training
+  #       deletes: zero_rows # the easyrec format has no deletes of its own
+  #     native:
+  #       type: directory
+  #       path: /mnt/models/ctr/updates
+  #       format: safetensors # any type, names, deletes and optimizer state
+  #       compact: {keep_last: 1000} # older steps are folded into one
+  #       set_aside_life: 7d # of the files that a restore overtook
+  #   keep_best: {metric: auc, mode: max, count: 3, path: /mnt/models/ctr/best}

@@ -15,7 +15,7 @@ RUN_PYTHON_NEEDS := all python $(filter $(BUILD)/sanitized-python,$(INTERPRETER)
 PYTEST = $(RUN_PYTHON) -m pytest $(if $(SANITIZE),-m 'not unsanitized') $(PYTEST_FLAGS)
 PYTEST_NEEDS := $(RUN_PYTHON_NEEDS) $(TEST_PROGRAMS) $(VENV)/test.ok
 
-.PHONY: demo test test-unit test-system test-sanitize test-faults $(UNITS:%=unit-%)
+.PHONY: demo test test-build test-unit test-system test-sanitize test-faults $(UNITS:%=unit-%)
 
 # Its matrices are too small for BLAS threads, which would only spin on the daemon's cores.
 demo: $(RUN_PYTHON_NEEDS) $(VENV)/demo.ok ## Train a small model through the relay; BROKERS=host:port adds Kafka
@@ -24,6 +24,8 @@ demo: $(RUN_PYTHON_NEEDS) $(VENV)/demo.ok ## Train a small model through the rel
 
 test: test-unit $(PYTEST_NEEDS) ## Run the unit and system tests
 	@$(PYTEST) tests/system
+
+test-build: $(PYTEST_NEEDS) ## Build what the system tests need, so that several suites can run at once
 
 test-unit: $(UNITS:%=unit-%) ## Run the Check tests; unit-NAME runs tests/unit/test_NAME.c
 

@@ -1,0 +1,18 @@
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from ._arrays import type_name
+
+
+def to_torch(array: Any) -> torch.Tensor:
+    """A reader's array as a tensor, without a copy where it can."""
+    array = np.require(array, requirements=["C", "A", "W"])
+    name = type_name(array.dtype)
+    if name in ("bfloat16", "float8_e4m3fn", "float8_e5m2"):
+        bits = torch.from_numpy(array.view(f"i{array.itemsize}"))
+        return bits.view(getattr(torch, name))
+    return torch.from_numpy(array)
