@@ -17,7 +17,7 @@ bool easyrec_encode(const struct update *update, struct frame *frame, struct err
             continue;
         bytes_put_u32(&frame->header, (uint32_t)entry->id);
         bytes_put_u32(&frame->header, (uint32_t)easyrec_count(entry));
-        frame_add(frame, (struct span){.data = entry->keys, .size = entry_keys_bytes(entry)});
+        frame_add(frame, entry_keys(entry));
         frame_add(frame, entry_values(entry));
     }
     return frame_finish(frame, error);

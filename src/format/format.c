@@ -6,11 +6,13 @@
 
 #include "base/text.h"
 #include "format/easyrec.h"
+#include "format/safetensors.h"
 
 #define RANK_MARK ".rank"
 
 static const struct format *const all_formats[FORMAT_COUNT] = {
     [FORMAT_EASYREC] = &easyrec_format,
+    [FORMAT_SAFETENSORS] = &safetensors_format,
 };
 
 const struct format *format_get(enum format_id id)
@@ -38,10 +40,46 @@ bool format_takes(const struct format *format, enum update_kind kind)
 
 bool formats_check(uint32_t formats, const struct update *update, struct error *error)
 {
-    for (size_t id = 0; id < FORMAT_COUNT; id++)
-        if ((formats & 1U << id) && !all_formats[id]->check(update, error))
-            return false;
-    return true;
+    bool has_safetensors = formats & format_bit(&safetensors_format, false);
+    if (has_safetensors &&
+        !(safetensors_format.check(update, error) && safetensors_check_labels(update, error)))
+        return false;
+    if (!format_takes(&easyrec_format, update->kind))
+        return has_safetensors ||
+               failure(error, ERROR_FORMAT,
+                       "no sink of this stream takes state updates, since the easyrec format has "
+                       "none; add a sink with `format: safetensors`");
+    return (!(formats & format_bit(&easyrec_format, false)) ||
+            easyrec_format.check(update, error)) &&
+           (!(formats & FORMAT_BIT_ZERO_ROWS) || easyrec_check_with_zero_rows(update, error));
+}
+
+uint64_t decimal_digits(uint64_t number)
+{
+    uint64_t digits = 1;
+    for (; number >= 10; number /= 10)
+        digits++;
+    return digits;
+}
+
+uint64_t shape_text_bound(const struct entry *entry)
+{
+    uint64_t bytes = 0;
+    for (uint32_t axis = 0; axis < entry->dimensions; axis++)
+        bytes += decimal_digits(entry->shape[axis]) + 1;
+    return bytes;
+}
+
+uint64_t escaped_bound(const char *text, unsigned depth)
+{
+    uint64_t bytes = 0;
+    for (; *text; text++) {
+        if ((unsigned char)*text < ' ')
+            bytes += strlen("\\u0000") + depth - 1;
+        else
+            bytes += *text == '"' || *text == '\\' ? 2 * depth : 1;
+    }
+    return bytes;
 }
 
 void frame_name_print(const struct frame_name *name, char out[FRAME_NAME_BYTES])

@@ -7,6 +7,7 @@
 /* Bit 1 << id stands for the format on the wire: never renumber. */
 enum format_id {
     FORMAT_EASYREC = 0,
+    FORMAT_SAFETENSORS = 1,
     FORMAT_COUNT
 };
 
@@ -17,9 +18,11 @@ struct format {
     enum format_id id;
     const char *name;
     const char *suffix;
-    /* A frame takes at most these two, the second for each entry, beyond its arrays. */
+    bool cuts_tensors; /* a part may hold some of a tensor's elements */
+    /* A frame takes at most these beyond its arrays. The last is NULL if it holds no config. */
     uint64_t frame_overhead;
-    uint64_t entry_overhead;
+    uint64_t (*entry_overhead)(const struct entry *entry);
+    uint64_t (*config_overhead)(const char *config);
     /* ERROR_FORMAT, with the remedy, for an update that the format cannot carry. */
     bool (*check)(const struct update *update, struct error *error);
 };
@@ -31,8 +34,14 @@ const struct format *format_find(const char *name);
 uint32_t format_bit(const struct format *format, bool zero_rows);
 /* Whether a sink of this format writes updates of this kind. If not, it passes over them. */
 bool format_takes(const struct format *format, enum update_kind kind);
-/* Whether every format in the set of bits can carry the update. */
+/* Whether some sink in the set of bits takes the update, and each that does can carry it. */
 bool formats_check(uint32_t formats, const struct update *update, struct error *error);
+
+/* For bounds on JSON text. The last is of text in a string, or with `depth` 2 of text in JSON that
+ * is itself in a string. */
+uint64_t decimal_digits(uint64_t number);
+uint64_t shape_text_bound(const struct entry *entry);
+uint64_t escaped_bound(const char *text, unsigned depth);
 
 #define FLAG_SUFFIX ".done"
 

@@ -4,6 +4,8 @@
 
 #include "base/alloc.h"
 #include "format/easyrec_encode.h"
+#include "format/safetensors_encode.h"
+#include "format/safetensors_parse.h"
 #include "update/copy.h"
 
 void frame_begin(struct frame *frame, size_t arrays)
@@ -37,7 +39,8 @@ bool frame_finish(struct frame *frame, struct error *error)
 bool frame_encode(const struct update *update, const struct manifest *manifest, struct frame *frame,
                   struct error *error)
 {
-    (void)manifest;
+    if (manifest->name.format->id == FORMAT_SAFETENSORS)
+        return safetensors_encode(update, manifest, frame, error);
     return easyrec_encode(update, frame, error);
 }
 
@@ -52,12 +55,16 @@ bool frame_decode(const struct format *format, const uint8_t *data, uint64_t siz
                   const struct update *described, const struct frame_layout *layout,
                   struct update *update, struct error *error)
 {
-    (void)format;
+    struct manifest about;
+    if (format->id == FORMAT_SAFETENSORS)
+        return described ? safetensors_parse_described(data, size, described, update, error)
+                         : safetensors_parse(data, size, update, &about, error);
     if (!described)
         return easyrec_parse(data, size, layout, update, error);
     update_copy(update, described);
-    if (easyrec_attach(update, data, size, error))
+    if (format->check(update, error) && easyrec_attach(update, data, size, error))
         return true;
+    error->kind = ERROR_DAMAGED;
     update_free(update);
     return false;
 }

@@ -18,7 +18,8 @@ bool frame_encode(const struct update *update, const struct manifest *manifest, 
                   struct error *error);
 void frame_free(struct frame *frame);
 
-/* Reads an untrusted frame. `described` is its manifest's content, or NULL if it has none: then an
+/* Reads an untrusted frame. `described` is the content of a manifest whose checksum it has, or
+ * NULL: then an
  * easyrec frame needs `layout`. On success `update` has passed update_check, has its own names,
  * points into `data`, and is the caller's to update_free. */
 bool frame_decode(const struct format *format, const uint8_t *data, uint64_t size,

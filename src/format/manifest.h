@@ -18,15 +18,20 @@ struct origin {
     uint64_t journal; /* drawn at random when the stream's journal was made */
 };
 
-/* The share of an update that a frame holds: rows of a sparse update, counted through all its
- * entries, or tensors of a dense one. A whole update has first 0 and end equal to total. */
+/* The share of an update that a frame holds, in the units of split.h. A whole update has first 0
+ * and end equal to total. */
 struct part_range {
     uint64_t first;
     uint64_t end;
     uint64_t total;
 };
 
-/* With sequence 0 it announces a run, and only run, previous and origin count. */
+static inline bool part_is_whole(struct part_range part)
+{
+    return part.first == 0 && part.end == part.total;
+}
+
+/* With sequence 0 it announces a run, and only run, previous, origin and placement count. */
 struct manifest {
     struct run run;
     uint64_t sequence;
@@ -55,7 +60,7 @@ uint64_t manifest_entry_bound(const struct entry *entry);
 
 /* Takes untrusted text: ERROR_DAMAGED if it is malformed, ERROR_FORMAT if its version is newer.
  * `content` may be NULL. Else, on success, it has passed update_check, has no arrays attached, and
- * is the caller's to update_free. */
+ * is the caller's to update_free. An announcement's has no entries. */
 bool manifest_decode(const char *text, size_t size, struct manifest *manifest,
                      struct update *content, struct error *error);
 

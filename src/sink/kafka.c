@@ -163,21 +163,18 @@ static uint64_t copy_frame(struct checksum *checksum, const struct frame *frame,
 }
 
 static bool queue_frame(struct kafka_sink *sink, const struct split *split,
-                        const struct frame *frame, const struct manifest *whole,
-                        struct error *error)
+                        const struct frame *frame, struct manifest manifest, struct error *error)
 {
     uint8_t *copy = kafka_producer_reserve(sink->producer, frame->size, error);
     if (!copy)
         return false;
-    struct manifest manifest = *whole;
-    manifest.part = (struct part_range){split->first, split->end, split->total};
     manifest.frame_bytes = frame->size;
     manifest.frame_checksum = copy_frame(sink->checksum, frame, copy);
     struct kafka_record record = {
         .frame = copy,
         .frame_bytes = frame->size,
         .header = manifest_encode(&manifest, &split->part),
-        .mark = {manifest_position(&manifest), manifest.pushed_at, split->end,
+        .mark = {manifest_position(&manifest), manifest.pushed_at, manifest.name.format, split->end,
                  split->end == split->total},
         .indivisible = split->end - split->first <= 1 || sink->limits.compacted,
     };
@@ -196,19 +193,25 @@ static bool put(void *instance, const struct update *update, const struct manife
         sink->outcome.progress.confirmed++;
         return true;
     }
-    uint64_t first = begun && sink->held.units < update_units(update) ? sink->held.units : 0;
+    /* Parts in two formats do not make one update. */
+    const struct format *format = manifest->name.format;
+    bool resumes = begun && sink->held.format == format &&
+                   sink->held.units < update_units(update, format->cuts_tensors);
+    uint64_t first = resumes ? sink->held.units : 0;
     struct split_bound bounds[KAFKA_BOUND_COUNT];
     if (!kafka_record_plan(&sink->limits, update, manifest, first, bounds, error))
         return false;
 
     struct split split;
     bool ok = true;
-    split_begin(&split, update, first);
+    split_begin(&split, update, format->cuts_tensors, first);
     do {
         struct frame frame;
         split_next(&split, bounds, KAFKA_BOUND_COUNT);
-        ok = frame_encode(&split.part, manifest, &frame, error) &&
-             queue_frame(sink, &split, &frame, manifest, error);
+        struct manifest of_part = *manifest;
+        of_part.part = (struct part_range){split.first, split.end, split.total};
+        ok = frame_encode(&split.part, &of_part, &frame, error) &&
+             queue_frame(sink, &split, &frame, of_part, error);
         frame_free(&frame);
     } while (ok && split.end < split.total);
     split_free(&split);

@@ -47,15 +47,15 @@ static uint64_t less(uint64_t value, uint64_t amount)
 static bool measure(const struct update *content, const struct manifest *manifest,
                     struct part_range range, struct record_size *size, struct error *error)
 {
+    struct manifest filled = *manifest;
+    filled.part = range;
     struct frame frame;
-    bool encoded = frame_encode(content, manifest, &frame, error);
+    bool encoded = frame_encode(content, &filled, &frame, error);
     size->frame = frame.size;
     frame_free(&frame);
     if (!encoded)
         return false;
 
-    struct manifest filled = *manifest;
-    filled.part = range;
     filled.frame_bytes = size->frame;
     filled.frame_checksum = UINT64_MAX;
     char key[FRAME_NAME_BYTES];
@@ -68,7 +68,7 @@ static bool measure(const struct update *content, const struct manifest *manifes
 
 static uint64_t cost_of(const struct split_bound *bound, const struct update *update)
 {
-    uint64_t cost = 0;
+    uint64_t cost = update->config ? bound->config_bytes : 0;
     for (uint32_t i = 0; i < update->entry_count; i++)
         cost += split_cost(bound, &update->entries[i]);
     return cost;
@@ -102,24 +102,46 @@ static bool check_size(const struct kafka_limits *limits, struct record_size siz
     return false;
 }
 
+static bool check_alone(const struct kafka_limits *limits, const struct update *alone,
+                        const struct manifest *manifest, struct part_range range,
+                        const struct split_bound bounds[KAFKA_BOUND_COUNT], const char *what,
+                        struct error *error)
+{
+    struct record_size size;
+    return within(bounds, alone) ||
+           (measure(alone, manifest, range, &size, error) && check_size(limits, size, what, error));
+}
+
+/* An entry's last row has the longest numbers, and is no smaller than a deleted key. */
+static uint64_t largest_unit(const struct entry *entry, uint64_t units)
+{
+    return entry->key_type != TYPE_NONE && entry->shape[0] > 0 ? entry->shape[0] - 1 : units - 1;
+}
+
 /* Comes before any part is sent, so that a reader is not left with half an update. */
 static bool check_units(const struct kafka_limits *limits, const struct update *update,
                         const struct manifest *manifest, uint64_t first,
                         const struct split_bound bounds[KAFKA_BOUND_COUNT], struct error *error)
 {
-    struct part_range range = {.total = update_units(update)};
+    bool cuts = manifest->name.format->cuts_tensors;
+    struct part_range range = {0, update->config != NULL, update_units(update, cuts)};
+    struct update alone = {update->kind, update->step, .config = update->config};
+    if (first < range.end &&
+        !check_alone(limits, &alone, manifest, range, bounds, "its config", error))
+        return failure_in(error, "state step %" PRId64, update->step);
+    const char *what = cuts ? "one element" : "it cannot be split, and";
+    if (update->kind == KIND_SPARSE)
+        what = "one row";
     for (uint32_t i = 0; i < update->entry_count; i++) {
         const struct entry *entry = &update->entries[i];
-        range.end += entry_units(entry);
-        if (entry_is_empty(entry) || range.end <= first)
+        uint64_t units = entry_units(entry, cuts);
+        range.end += units;
+        if (units == 0 || range.end <= first)
             continue;
         range.first = range.end - 1;
-        struct entry unit = entry_slice(entry, 0, 1);
-        struct update alone = {update->kind, update->step, 1, &unit, NULL};
-        struct record_size size;
-        const char *what = update->kind == KIND_SPARSE ? "one row" : "it cannot be split, and";
-        if (!within(bounds, &alone) && (!measure(&alone, manifest, range, &size, error) ||
-                                        !check_size(limits, size, what, error))) {
+        struct entry unit = entry_cut_out(entry, largest_unit(entry, units), 1, cuts);
+        alone = (struct update){update->kind, update->step, 1, &unit, NULL};
+        if (!check_alone(limits, &alone, manifest, range, bounds, what, error)) {
             entry_add_context(update, entry, error);
             return false;
         }
@@ -158,16 +180,18 @@ bool kafka_record_plan(const struct kafka_limits *limits, const struct update *u
     uint64_t max_frame = limits->config->max_message_bytes;
     uint64_t beside_entries = kafka_batch_bytes(FRAME_NAME_BYTES, 0, 0) + MAX_LENGTH_GROWTH +
                               manifest_base_bound(manifest) + format->frame_overhead;
-    bounds[FRAME_BOUND] =
-        (struct split_bound){less(max_frame, format->frame_overhead), format->entry_overhead, NULL};
+    uint64_t config_bytes = update->config ? format->config_overhead(update->config) : 0;
+    bounds[FRAME_BOUND] = (struct split_bound){
+        less(max_frame, format->frame_overhead), {format->entry_overhead}, config_bytes};
     bounds[BATCH_BOUND] = (struct split_bound){less(limits->aim_bytes, beside_entries),
-                                               format->entry_overhead, manifest_entry_bound};
+                                               {format->entry_overhead, manifest_entry_bound},
+                                               config_bytes};
     if (within(bounds, update))
         return true;
 
     /* A split leaves out empty tables, so the whole that it would give is measured. */
     struct split whole;
-    split_begin(&whole, update, first);
+    split_begin(&whole, update, format->cuts_tensors, first);
     split_next(&whole, NULL, 0);
     struct record_size size;
     bool measured = measure(&whole.part, manifest,

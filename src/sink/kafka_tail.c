@@ -100,9 +100,11 @@ static bool advance(struct kafka_mark *mark, const struct manifest *manifest, in
     if (position_before(position, mark->position))
         return false;
     /* Earlier parts lie before the records read, unless the topic was made anew in between. */
-    if (!position_equal(position, mark->position) || manifest->pushed_at != mark->pushed_at)
+    if (!position_equal(position, mark->position) || manifest->pushed_at != mark->pushed_at ||
+        manifest->name.format != mark->format)
         *mark = (struct kafka_mark){.position = position,
                                     .pushed_at = manifest->pushed_at,
+                                    .format = manifest->name.format,
                                     .units = offset > 0 ? manifest->part.first : 0};
     if (manifest->part.first <= mark->units)
         mark->units = max_u64(mark->units, manifest->part.end);

@@ -7,7 +7,8 @@
 struct kafka_mark {
     struct position position;
     uint64_t pushed_at; /* tells it from another that a restored journal gave the same position */
-    uint64_t units;     /* written without a hole, from the first */
+    const struct format *format;
+    uint64_t units; /* written without a hole, from the first */
     bool whole;
 };
 

@@ -105,6 +105,18 @@ struct span entry_values(const struct entry *entry)
                          entry->source_offset};
 }
 
+struct span entry_keys(const struct entry *entry)
+{
+    return (struct span){entry->keys, entry_keys_bytes(entry), entry->key_source,
+                         entry->keys_offset};
+}
+
+struct span entry_deleted(const struct entry *entry)
+{
+    return (struct span){entry->deleted, entry_deleted_bytes(entry), entry->key_source,
+                         entry->deleted_offset};
+}
+
 void span_copy(const struct span *span, uint64_t offset, size_t size, uint8_t *out)
 {
     if (span->source)
@@ -230,7 +242,8 @@ void entry_add_context(const struct update *update, const struct entry *entry, s
 bool update_check(const struct update *update, struct error *error)
 {
     if ((unsigned)update->kind >= KIND_COUNT)
-        return failure(error, ERROR_INVALID, "kind %u is unknown; use 0 (dense), 1 (sparse) or 2 (state)",
+        return failure(error, ERROR_INVALID,
+                       "kind %u is unknown; use 0 (dense), 1 (sparse) or 2 (state)",
                        (unsigned)update->kind);
     if (update->step < 0)
         return failure(error, ERROR_STEP,

@@ -90,6 +90,10 @@ struct entry {
     /* If it is set, `values` is NULL. Writers of frames take both through entry_values. */
     const struct value_source *source;
     uint64_t source_offset;
+    /* Likewise for `keys` and `deleted`, through entry_keys and entry_deleted. */
+    const struct value_source *key_source;
+    uint64_t keys_offset;
+    uint64_t deleted_offset;
     struct entry_cut cut; /* a cut tensor keeps its shape, and `values` has only these elements */
 };
 
@@ -119,7 +123,9 @@ uint64_t entry_full_width(const struct entry *entry);
 uint64_t entry_keys_bytes(const struct entry *entry);
 uint64_t entry_values_bytes(const struct entry *entry);
 uint64_t entry_deleted_bytes(const struct entry *entry);
+struct span entry_keys(const struct entry *entry);
 struct span entry_values(const struct entry *entry);
+struct span entry_deleted(const struct entry *entry);
 void span_copy(const struct span *span, uint64_t offset, size_t size, uint8_t *out);
 /* The same bytes where they lie, or else in `scratch`. */
 const uint8_t *span_view(const struct span *span, uint64_t offset, size_t size, uint8_t *scratch);

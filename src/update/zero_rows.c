@@ -24,6 +24,8 @@ static struct entry zeros_for(const struct entry *entry)
         .shape = {entry->deleted_count, entry_full_width(entry)},
         .keys = entry->deleted,
         .source = &zeros,
+        .key_source = entry->key_source,
+        .keys_offset = entry->deleted_offset,
     };
 }
 

@@ -39,9 +39,15 @@ static struct update update_of(enum update_kind kind, struct entry *entries, siz
     return update;
 }
 
+static uint64_t eight(const struct entry *entry)
+{
+    (void)entry;
+    return 8;
+}
+
 static void expect_part(struct split *split, uint64_t bytes, uint64_t end, uint32_t entry_count)
 {
-    split_next(split, &(struct split_bound){.bytes = bytes, .entry_overhead = 8}, 1);
+    split_next(split, &(struct split_bound){.bytes = bytes, .entry_overheads = {eight}}, 1);
     ck_assert_uint_eq(split->end, end);
     ck_assert_uint_eq(split->part.entry_count, entry_count);
 }
@@ -52,11 +58,11 @@ START_TEST(an_exact_fit_is_one_part_and_a_byte_less_is_two)
     struct update update = update_of(KIND_SPARSE, entries, COUNT_OF(entries));
     uint64_t bytes = (8 + 3 * 16) + (8 + 2 * 24);
     struct split split;
-    split_begin(&split, &update, 0);
+    split_begin(&split, &update, false, 0);
     expect_part(&split, bytes, 5, 2);
     split_free(&split);
 
-    split_begin(&split, &update, 0);
+    split_begin(&split, &update, false, 0);
     expect_part(&split, bytes - 1, 4, 2);
     expect_part(&split, bytes - 1, 5, 1);
     ck_assert_ptr_eq(split.part.entries[0].keys, entries[2].keys + 8);
@@ -70,7 +76,7 @@ START_TEST(a_tensor_is_never_cut_and_goes_alone_if_too_large)
     struct entry entries[] = {tensor(0, 4), tensor(1, 100), tensor(2, 0), tensor(3, 4)};
     struct update update = update_of(KIND_DENSE, entries, COUNT_OF(entries));
     struct split split;
-    split_begin(&split, &update, 0);
+    split_begin(&split, &update, false, 0);
     expect_part(&split, 64, 1, 1);
     expect_part(&split, 64, 2, 1);
     ck_assert_uint_eq(split.part.entries[0].shape[0], 100);
@@ -83,7 +89,7 @@ START_TEST(an_update_without_tensors_is_one_empty_part)
 {
     struct update update = update_of(KIND_DENSE, NULL, 0);
     struct split split;
-    split_begin(&split, &update, 0);
+    split_begin(&split, &update, false, 0);
     expect_part(&split, 64, 0, 0);
     ck_assert_uint_eq(split.total, 0);
     split_free(&split);
@@ -139,7 +145,7 @@ static bool fits(const struct update *part, const struct split_bound bounds[2])
         arrays += entry_keys_bytes(entry) + entry_values_bytes(entry) + entry_deleted_bytes(entry);
         extra += extra_by_id(entry);
     }
-    return arrays + bounds[0].entry_overhead * part->entry_count <= bounds[0].bytes &&
+    return arrays + UINT64_C(8) * part->entry_count <= bounds[0].bytes &&
            arrays + extra <= bounds[1].bytes;
 }
 
@@ -151,10 +157,10 @@ static bool would_fit_one_more(const struct split *split, const struct split_bou
     for (uint32_t i = 0; i < split->update->entry_count; i++) {
         const struct entry *entry = &split->update->entries[i];
         uint64_t first = max_u64(start, split->first);
-        uint64_t end = min_u64(start + entry_units(entry), split->end + 1);
+        uint64_t end = min_u64(start + entry_units(entry, false), split->end + 1);
         if (first < end)
             entries[longer.entry_count++] = entry_slice(entry, first - start, end - first);
-        start += entry_units(entry);
+        start += entry_units(entry, false);
     }
     return fits(&longer, bounds);
 }
@@ -163,7 +169,7 @@ static void check_part(const struct split *split, const struct split_bound bound
 {
     struct error error;
     ck_assert(update_check(&split->part, &error));
-    ck_assert_uint_eq(update_units(&split->part), split->end - split->first);
+    ck_assert_uint_eq(update_units(&split->part, false), split->end - split->first);
     ck_assert(split->end - split->first == 1 || fits(&split->part, bounds));
     ck_assert(split->end == split->total || !would_fit_one_more(split, bounds));
     for (uint32_t i = 0; i < split->part.entry_count; i++)
@@ -183,11 +189,11 @@ static bool split_is_faithful(unsigned seed)
     struct bytes joined = {0};
     list_units(&update, &expected);
 
-    for (uint64_t done = 0; done < update_units(&update);) {
-        struct split_bound bounds[2] = {{below(&seed, 900), below(&seed, 16), NULL},
-                                        {below(&seed, 900), 0, extra_by_id}};
+    for (uint64_t done = 0; done < update_units(&update, false);) {
+        struct split_bound bounds[2] = {{below(&seed, 900), {eight}, 0},
+                                        {below(&seed, 900), {NULL, extra_by_id}, 0}};
         struct split split;
-        split_begin(&split, &update, done);
+        split_begin(&split, &update, false, done);
         do {
             split_next(&split, bounds, 2);
             ck_assert(split.first == done && split.end > done);

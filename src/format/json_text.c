@@ -1,0 +1,166 @@
+#include "format/json_text.h"
+
+#include <inttypes.h>
+#include <string.h>
+
+#include "base/alloc.h"
+#include "base/text.h"
+
+#define MAX_TREE_TEXT_BYTES (16 * KIB)
+
+void json_put_raw(struct bytes *out, const char *text)
+{
+    bytes_put(out, text, strlen(text));
+}
+
+void json_put_number(struct bytes *out, uint64_t number)
+{
+    char digits[21];
+    text_format(digits, sizeof digits, "%" PRIu64, number);
+    json_put_raw(out, digits);
+}
+
+void json_put_string(struct bytes *out, const char *text)
+{
+    json_object *string = alloc_checked(json_object_new_string(text));
+    json_put_raw(out, json_text(string));
+    json_object_put(string);
+}
+
+void json_walk_begin(struct json_walk *walk, const char *text, size_t size)
+{
+    *walk = (struct json_walk){alloc_checked(json_tokener_new()), text, .end = text + size};
+}
+
+/* The next character that is not white space, or NUL. */
+static char peek(struct json_walk *walk)
+{
+    while (walk->at < walk->end && *walk->at && strchr(" \t\r\n", *walk->at))
+        walk->at++;
+    if (walk->failed || walk->at == walk->end)
+        return '\0';
+    return *walk->at;
+}
+
+static bool skip(struct json_walk *walk, char mark)
+{
+    bool found = peek(walk) == mark;
+    walk->at += found;
+    return found;
+}
+
+bool json_walk_end(struct json_walk *walk)
+{
+    peek(walk);
+    json_tokener_free(walk->tokener);
+    json_object_put(walk->key);
+    return !walk->failed && walk->at == walk->end;
+}
+
+void json_walk_enter(struct json_walk *walk, char opener)
+{
+    walk->failed = !skip(walk, opener);
+    walk->is_first = true;
+}
+
+static bool has_more(struct json_walk *walk, char closer)
+{
+    bool is_first = walk->is_first;
+    walk->is_first = false;
+    if (skip(walk, closer))
+        return false;
+    if (!is_first)
+        walk->failed = !skip(walk, ',');
+    return !walk->failed;
+}
+
+const char *json_walk_key(struct json_walk *walk)
+{
+    if (!has_more(walk, '}'))
+        return NULL;
+    json_object_put(walk->key);
+    walk->key = json_walk_value(walk);
+    walk->failed = !json_object_is_type(walk->key, json_type_string) || !skip(walk, ':');
+    return walk->failed ? NULL : json_object_get_string(walk->key);
+}
+
+bool json_walk_element(struct json_walk *walk)
+{
+    return has_more(walk, ']');
+}
+
+json_object *json_walk_value(struct json_walk *walk)
+{
+    uint64_t limit = peek(walk) == '"' ? INT32_MAX - 1 : MAX_TREE_TEXT_BYTES;
+    if (walk->failed)
+        return NULL;
+    json_tokener_reset(walk->tokener);
+    json_object *value = json_tokener_parse_ex(
+        walk->tokener, walk->at, (int)min_u64((uint64_t)(walk->end - walk->at), limit));
+    walk->failed = json_tokener_get_error(walk->tokener) != json_tokener_success;
+    if (!walk->failed)
+        walk->at += json_tokener_get_parse_end(walk->tokener);
+    return value;
+}
+
+void json_reject(struct json_fields *fields, const char *key)
+{
+    if (!fields->bad_key)
+        fields->bad_key = key;
+}
+
+bool json_has(json_object *object, const char *key)
+{
+    return json_object_object_get(object, key) != NULL;
+}
+
+json_object *json_get(struct json_fields *fields, json_object *object, const char *key,
+                      json_type type)
+{
+    json_object *value = json_object_object_get(object, key);
+    if (json_object_is_type(value, type))
+        return value;
+    json_reject(fields, key);
+    return NULL;
+}
+
+const char *json_get_text(struct json_fields *fields, json_object *object, const char *key)
+{
+    json_object *value = json_get(fields, object, key, json_type_string);
+    return value ? json_object_get_string(value) : "";
+}
+
+static uint64_t count_from(struct json_fields *fields, json_object *value, const char *key)
+{
+    if (json_object_is_type(value, json_type_int) && json_object_get_int64(value) >= 0)
+        return (uint64_t)json_object_get_int64(value);
+    json_reject(fields, key);
+    return 0;
+}
+
+uint64_t json_get_count(struct json_fields *fields, json_object *object, const char *key)
+{
+    return count_from(fields, json_object_object_get(object, key), key);
+}
+
+uint32_t json_get_u32(struct json_fields *fields, json_object *object, const char *key)
+{
+    uint64_t count = json_get_count(fields, object, key);
+    if (count > UINT32_MAX)
+        json_reject(fields, key);
+    return (uint32_t)count;
+}
+
+uint32_t json_get_counts(struct json_fields *fields, json_object *object, const char *key,
+                         uint64_t *counts, uint32_t room)
+{
+    json_object *array = json_get(fields, object, key, json_type_array);
+    if (!array || json_object_array_length(array) > room) {
+        json_reject(fields, key);
+        return 0;
+    }
+    uint32_t length = (uint32_t)json_object_array_length(array);
+    for (uint32_t i = 0; i < length; i++)
+        counts[i] = count_from(fields, json_object_array_get_idx(array, i), key);
+    return length;
+}

@@ -1,0 +1,126 @@
+#include "format/safetensors_encode.h"
+
+#include <assert.h>
+
+#include "format/entry_list.h"
+#include "format/safetensors_plan.h"
+
+static_assert(SAFETENSORS_VERSION == 1, "SAFETENSORS_OPENING holds the version");
+
+static void put_key(struct bytes *out, const char *key)
+{
+    json_put_raw(out, ",\"");
+    json_put_raw(out, key);
+    json_put_raw(out, "\":");
+}
+
+/* The metadata's values are all strings. */
+static void put_text(struct bytes *out, const char *key, const char *text)
+{
+    put_key(out, key);
+    json_put_string(out, text);
+}
+
+static void put_count(struct bytes *out, const char *key, uint64_t count)
+{
+    put_key(out, key);
+    json_put_raw(out, "\"");
+    json_put_number(out, count);
+    json_put_raw(out, "\"");
+}
+
+/* Frees `json`. */
+static void put_nested(struct bytes *out, const char *key, struct bytes *json)
+{
+    bytes_put_u8(json, 0);
+    if (json->failed)
+        out->failed = true;
+    else
+        put_text(out, key, (const char *)json->data);
+    bytes_free(json);
+}
+
+static void put_labels(struct bytes *out, const char *key, const struct safetensors_plan *plan,
+                       bool with_ids)
+{
+    struct bytes json = {0};
+    json_put_raw(&json, with_ids ? "{" : "[");
+    for (uint32_t i = 0; i < plan->group_count; i++) {
+        json_put_raw(&json, i > 0 ? "," : "");
+        json_put_string(&json, plan->groups[i].label);
+        if (with_ids) {
+            json_put_raw(&json, ":");
+            json_put_number(&json, (uint64_t)plan->groups[i].sum.id);
+        }
+    }
+    json_put_raw(&json, with_ids ? "}" : "]");
+    put_nested(out, key, &json);
+}
+
+static void put_metadata(struct bytes *out, const struct update *update,
+                         const struct manifest *manifest, const struct safetensors_plan *plan)
+{
+    json_put_raw(out, SAFETENSORS_OPENING);
+    put_text(out, "kind", kind_name(update->kind));
+    put_count(out, "step", (uint64_t)update->step);
+    put_count(out, "run", manifest->run.number);
+    if (manifest->name.is_piece) {
+        put_count(out, "rank", manifest->name.rank);
+        put_count(out, "world_size", manifest->placement.world_size);
+    }
+    if (!part_is_whole(manifest->part)) {
+        put_count(out, "part_first", manifest->part.first);
+        put_count(out, "part_end", manifest->part.end);
+        put_count(out, "part_total", manifest->part.total);
+    }
+    put_labels(out, "ids", plan, true);
+    if (update->kind == KIND_STATE)
+        put_labels(out, "weight_names", plan, false);
+    if (update->config)
+        put_text(out, "config", update->config);
+    struct bytes entries = {0};
+    entry_list_put(&entries, update);
+    put_nested(out, "entries", &entries);
+    json_put_raw(out, "}");
+}
+
+static void put_tensor(struct bytes *out, const struct stored_tensor *tensor)
+{
+    json_put_raw(out, ",");
+    json_put_string(out, tensor->name);
+    json_put_raw(out, ":{\"dtype\":\"");
+    json_put_raw(out, safetensors_dtype(tensor->type));
+    json_put_raw(out, "\",\"shape\":[");
+    for (uint32_t axis = 0; axis < tensor->dimensions; axis++) {
+        json_put_raw(out, axis > 0 ? "," : "");
+        json_put_number(out, tensor->shape[axis]);
+    }
+    json_put_raw(out, "],\"data_offsets\":[");
+    json_put_number(out, tensor->offset);
+    json_put_raw(out, ",");
+    json_put_number(out, tensor->offset + tensor->size);
+    json_put_raw(out, "]}");
+}
+
+bool safetensors_encode(const struct update *update, const struct manifest *manifest,
+                        struct frame *frame, struct error *error)
+{
+    struct safetensors_plan plan;
+    struct bytes *header = &frame->header;
+    safetensors_plan_make(&plan, update);
+    frame_begin(frame, 3 * (size_t)update->entry_count);
+    bytes_put_u64(header, 0);
+    put_metadata(header, update, manifest, &plan);
+    for (uint32_t i = 0; i < plan.tensor_count; i++) {
+        const struct stored_tensor *tensor = &plan.tensors[i];
+        put_tensor(header, tensor);
+        for (uint32_t j = 0; j < tensor->group->member_count; j++)
+            frame_add(frame, entry_array(tensor->group->members[j].entry, tensor->role));
+    }
+    safetensors_plan_free(&plan);
+    json_put_raw(header, "}");
+    bytes_put(header, "        ", round_up(header->size, SAFETENSORS_ALIGNMENT) - header->size);
+    if (!header->failed)
+        store_le(header->data, header->size - SAFETENSORS_LENGTH_BYTES, SAFETENSORS_LENGTH_BYTES);
+    return frame_finish(frame, error);
+}
