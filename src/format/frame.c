@@ -3,7 +3,9 @@
 #include <stdlib.h>
 
 #include "base/alloc.h"
+#include "format/easyrec.h"
 #include "format/easyrec_encode.h"
+#include "format/safetensors.h"
 #include "format/safetensors_encode.h"
 #include "format/safetensors_parse.h"
 #include "update/copy.h"
@@ -67,4 +69,13 @@ bool frame_decode(const struct format *format, const uint8_t *data, uint64_t siz
     error->kind = ERROR_DAMAGED;
     update_free(update);
     return false;
+}
+
+uint64_t frame_header_bytes(const struct format *format, const uint8_t first[8])
+{
+    if (format->id == FORMAT_SAFETENSORS)
+        return SAFETENSORS_LENGTH_BYTES +
+               max_u64(min_u64(load_le(first, 8), SAFETENSORS_MAX_HEADER_BYTES), 1);
+    return EASYREC_HEADER_BYTES +
+           min_u64(load_le(first + 4, 4), UPDATE_MAX_ENTRIES) * EASYREC_ENTRY_BYTES;
 }

@@ -26,6 +26,10 @@ bool frame_decode(const struct format *format, const uint8_t *data, uint64_t siz
                   const struct update *described, const struct frame_layout *layout,
                   struct update *update, struct error *error);
 
+/* How many leading bytes of a frame frame_decode reads, going by its first eight. It reads no
+ * arrays. The frame is untrusted, and may be shorter. */
+uint64_t frame_header_bytes(const struct format *format, const uint8_t first[8]);
+
 /* For encoders: begin with room for `arrays` spans, add them, and finish once `header` is whole. */
 void frame_begin(struct frame *frame, size_t arrays);
 void frame_add(struct frame *frame, struct span span);

@@ -12,6 +12,7 @@
 enum {
     BASE_BYTES = 560,
     GAP_BYTES = 112,
+    FOLD_BYTES = 80,
     PLACEMENT_BYTES = 112,
     CUT_BYTES = 2 * 104, /* a part can have two entries that are cut */
     ENTRY_BYTES = 68,
@@ -68,6 +69,11 @@ static void add_frame(json_object *root, const struct manifest *manifest)
     json_add_text(root, "kind", kind_name(manifest->name.kind));
     json_add_integer(root, "step", manifest->name.step);
     json_add_text(root, "format", manifest->name.format->name);
+    if (manifest->fold.is_fold) {
+        json_object *fold = json_add_object(root, "fold");
+        json_add_integer(fold, "first_step", manifest->fold.first_step);
+        json_add_integer(fold, "last_step", manifest->fold.last_step);
+    }
     if (manifest->name.is_piece)
         json_add_bool(root, "piece", true);
     json_add_count(root, "pushed_at_us", manifest->pushed_at);
@@ -112,6 +118,8 @@ uint64_t manifest_base_bound(const struct manifest *manifest)
     uint64_t bytes = BASE_BYTES + CUT_BYTES + escaped_bound(manifest->origin.host, 1);
     if (manifest->gap.reason != GAP_NONE)
         bytes += GAP_BYTES;
+    if (manifest->fold.is_fold)
+        bytes += FOLD_BYTES;
     return is_sharded(manifest) ? bytes + PLACEMENT_BYTES : bytes;
 }
 
@@ -191,6 +199,12 @@ static void read_frame(struct json_fields *fields, json_object *root, struct man
     manifest->name.format = format_find(json_get_text(fields, root, "format"));
     if (!manifest->name.format)
         json_reject(fields, "format");
+    if (json_has(root, "fold")) {
+        json_object *fold = json_get(fields, root, "fold", json_type_object);
+        manifest->fold.is_fold = true;
+        manifest->fold.first_step = (int64_t)json_get_count(fields, fold, "first_step");
+        manifest->fold.last_step = (int64_t)json_get_count(fields, fold, "last_step");
+    }
     if (json_has(root, "piece"))
         manifest->name.is_piece =
             json_object_get_boolean(json_get(fields, root, "piece", json_type_boolean));

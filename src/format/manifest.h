@@ -31,6 +31,14 @@ static inline bool part_is_whole(struct part_range part)
     return part.first == 0 && part.end == part.total;
 }
 
+/* Compaction made the frame of its kind's updates with these steps. After a restore inside them,
+ * name.step is below last_step. */
+struct fold_range {
+    bool is_fold;
+    int64_t first_step;
+    int64_t last_step;
+};
+
 /* With sequence 0 it announces a run, and only run, previous, origin and placement count. */
 struct manifest {
     struct run run;
@@ -44,6 +52,7 @@ struct manifest {
     struct part_range part;
     uint64_t frame_bytes;
     uint64_t frame_checksum;
+    struct fold_range fold;
 };
 
 static inline struct position manifest_position(const struct manifest *manifest)

@@ -11,6 +11,8 @@
  * first of its parts comes, whose `cut` says how large the whole is. */
 struct parts {
     struct manifest manifest;
+    void *(*take)(uint64_t size, struct error *error);
+    void (*give)(void *block);
     uint64_t max_bytes;
     uint64_t bytes;
     bool has_begun;
@@ -18,6 +20,14 @@ struct parts {
     struct bytes entries;
     uint64_t missing; /* units of the last entry */
 };
+
+static void *take_from_heap(uint64_t size, struct error *error)
+{
+    void *block = malloc(size);
+    if (!block)
+        error_set(error, ERROR_SYSTEM, "out of memory");
+    return block;
+}
 
 struct parts *parts_create(const struct manifest *manifest, uint64_t max_bytes)
 {
@@ -27,7 +37,15 @@ struct parts *parts_create(const struct manifest *manifest, uint64_t max_bytes)
     parts->manifest.frame_bytes = 0;
     parts->max_bytes = min_u64(max_bytes, UPDATE_MAX_BYTES);
     parts->update = (struct update){.kind = manifest->name.kind, .step = manifest->name.step};
+    parts_use_memory(parts, take_from_heap, free);
     return parts;
+}
+
+void parts_use_memory(struct parts *parts, void *(*take)(uint64_t size, struct error *error),
+                      void (*give)(void *block))
+{
+    parts->take = take;
+    parts->give = give;
 }
 
 void parts_free(struct parts *parts)
@@ -35,7 +53,7 @@ void parts_free(struct parts *parts)
     if (!parts)
         return;
     for (uint32_t i = 0; i < parts->update.entry_count; i++)
-        free((void *)parts->update.entries[i].keys);
+        parts->give((void *)parts->update.entries[i].keys);
     free((void *)parts->update.config);
     bytes_free(&parts->entries);
     free(parts);
@@ -80,18 +98,12 @@ static bool begin_entry(struct parts *parts, struct entry whole, struct error *e
                        "the update takes at least %" PRIu64 " bytes, and a reader holds at most "
                        "%" PRIu64 "; push smaller updates",
                        parts->bytes, parts->max_bytes);
-    uint8_t *block = malloc(payload_bytes + name_bytes);
-    uint8_t *slot = block ? bytes_extend(&parts->entries, sizeof whole) : NULL;
-    if (!slot) {
-        free(block);
-        return failure(error, ERROR_LIMIT,
-                       "there is no memory for the update's %" PRIu64
-                       " bytes; give the reader more",
-                       parts->bytes);
-    }
+    uint8_t *block = parts->take(payload_bytes + name_bytes, error);
+    if (!block)
+        return false;
     update_attach(&alone, block);
     whole.name = memcpy(block + payload_bytes, whole.name, name_bytes);
-    memcpy(slot, &whole, sizeof whole);
+    memcpy(alloc_checked(bytes_extend(&parts->entries, sizeof whole)), &whole, sizeof whole);
     parts->update.entries = (struct entry *)parts->entries.data;
     parts->update.entry_count++;
     parts->missing = entry_units(&whole, parts->manifest.name.format->cuts_tensors);

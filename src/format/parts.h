@@ -13,6 +13,9 @@ struct parts;
 
 /* For the update that `manifest` describes a part of, which is not added yet. */
 struct parts *parts_create(const struct manifest *manifest, uint64_t max_bytes);
+/* Before the first parts_add, to replace malloc and free. `take` aligns to 8. */
+void parts_use_memory(struct parts *parts, void *(*take)(uint64_t size, struct error *error),
+                      void (*give)(void *block));
 /* Takes NULL too. */
 void parts_free(struct parts *parts);
 
@@ -21,7 +24,7 @@ void parts_free(struct parts *parts);
 bool parts_accept(const struct parts *parts, const struct manifest *manifest);
 /* `part` is a decoded frame that parts_accept allows; a whole update is a part too. ERROR_GAP, with
  * nothing changed, if it begins after what is there. ERROR_DAMAGED if it does not fit the others,
- * and ERROR_LIMIT past `max_bytes`: after these two, `parts` can only be freed. */
+ * and ERROR_LIMIT past `max_bytes`: after any but the first, `parts` can only be freed. */
 bool parts_add(struct parts *parts, const struct manifest *manifest, const struct update *part,
                struct error *error);
 

@@ -1,14 +1,17 @@
 /* The Kafka sink: one record for each frame, in one partition. docs/kafka.md describes it.
  *
- * open uses a short-lived consumer to create or describe the topic and to read its tail, and then
- * starts the producer. put leaves out what the tail holds, cuts the rest to the topic's limit, and
+ * open uses a short-lived consumer to describe the topic and to read its tail, and then starts the
+ * producer. A missing topic is created only for a run, which says how many partitions it needs.
+ * put leaves out what the tail holds, cuts the rest to the topic's limit, and
  * copies each part into the producer's ring. Every failure ends in a new open, so the topic itself,
  * and not a guess, says where to go on. */
+#include <inttypes.h>
 #include <malloc.h>
 #include <stdlib.h>
 
 #include "base/alloc.h"
 #include "base/checksum.h"
+#include "base/text.h"
 #include "sink/kafka_producer.h"
 #include "sink/kafka_record.h"
 #include "sink/kafka_settings.h"
@@ -27,10 +30,12 @@ struct kafka_sink {
     struct kafka_outcome outcome;
     struct kafka_limits limits;
     bool denial_logged;
+    bool needs_topic; /* a run waits for it */
 
     /* While it is open: */
-    struct kafka_producer *producer;
-    struct kafka_mark held; /* what the topic had from this relay at the open */
+    struct kafka_producer *producer; /* NULL if the topic is missing */
+    uint64_t announced_run;          /* the newest that this relay has anything of there */
+    struct kafka_mark held;          /* what the topic had from this relay at the open */
 };
 
 static void *create(const struct sink_config *config, const struct sink_host *host)
@@ -80,7 +85,7 @@ static uint64_t ring_bytes(const struct kafka_limits *limits)
 }
 
 static bool survey(struct kafka_sink *sink, const struct sink_resume *resume,
-                   struct kafka_tail *tail, struct error *error)
+                   struct kafka_tail *tail, bool *exists, struct error *error)
 {
     rd_kafka_conf_t *settings = kafka_settings_for_consumer(sink->limits.config, error);
     if (!settings)
@@ -88,8 +93,9 @@ static bool survey(struct kafka_sink *sink, const struct sink_resume *resume,
     struct kafka_client consumer;
     struct kafka_topic topic;
     bool ok = kafka_client_open(&consumer, &sink->owner, RD_KAFKA_CONSUMER, settings, error) &&
-              kafka_topic_prepare(&consumer, &topic, error);
-    if (ok) {
+              kafka_topic_prepare(&consumer, sink->needs_topic, &topic, error);
+    *exists = ok && !topic.is_missing;
+    if (*exists) {
         learn_limits(sink, &topic);
         ok = kafka_tail_read(&consumer, resume, ring_bytes(&sink->limits), tail, error);
     }
@@ -109,14 +115,40 @@ static void report_denial(struct kafka_sink *sink)
     sink->denial_logged = true;
 }
 
+static bool choose_partition(struct kafka_sink *sink, const struct sink_resume *resume,
+                             struct error *error)
+{
+    if (resume->hosts > 1 && sink->limits.config->partition != 0)
+        return failure(error, ERROR_INVALID,
+                       "in a run across hosts, each writes the partition of its number, but the "
+                       "sink has `partition: %" PRIu32
+                       "`; remove that, and give the stream a topic "
+                       "of its own",
+                       sink->limits.config->partition);
+    if (resume->hosts != sink->owner.hosts || resume->host != sink->owner.host_index) {
+        sink->outcome.landed_end = 0;
+        sink->needs_topic = false;
+    }
+    sink->owner.host_index = resume->host;
+    sink->owner.hosts = resume->hosts;
+    return true;
+}
+
 static bool open_sink(void *instance, const struct sink_resume *resume, struct sink_tail *result,
                       struct error *error)
 {
     struct kafka_sink *sink = instance;
     struct kafka_outcome *outcome = &sink->outcome;
     struct kafka_tail tail;
-    if (!survey(sink, resume, &tail, error))
+    bool exists;
+    if (!choose_partition(sink, resume, error) || !survey(sink, resume, &tail, &exists, error))
         return false;
+    if (!exists) {
+        outcome->landed_end = 0;
+        *result = (struct sink_tail){0};
+        return true;
+    }
+    sink->needs_topic = false;
     *result = tail.all;
     if (tail.denied) {
         *result = (struct sink_tail){.written = resume->written,
@@ -129,9 +161,12 @@ static bool open_sink(void *instance, const struct sink_resume *resume, struct s
     sink->held = tail.own;
     if (outcome->landed_end > tail.end)
         outcome->landed_end = 0;
-    if (tail.own.position.sequence == 0 && outcome->landed_end > 0 &&
+    if (tail.own.position.run == 0 && outcome->landed_end > 0 &&
         outcome->landed_end <= tail.read_from)
         sink->held = outcome->landed;
+    sink->announced_run = sink->held.position.run;
+    if (tail.denied)
+        sink->announced_run = max_u64(sink->announced_run, resume->written.run);
 
     outcome->progress = (struct sink_progress){.bookmark = resume->bookmark};
     sink->producer = kafka_producer_open(&sink->owner, tail.end, sink->limits.aim_bytes,
@@ -144,6 +179,38 @@ static void close_sink(void *instance)
     struct kafka_sink *sink = instance;
     kafka_producer_close(sink->producer);
     sink->producer = NULL;
+}
+
+static bool announce(struct kafka_sink *sink, const struct manifest *run, struct error *error)
+{
+    uint8_t *nothing = kafka_producer_reserve(sink->producer, 1, error);
+    if (!nothing)
+        return false;
+    struct kafka_record record = {
+        .frame = nothing, /* an empty value; none at all would be a tombstone */
+        .header = manifest_encode(run, NULL),
+        .mark.position = manifest_position(run),
+        .indivisible = true,
+    };
+    text_format(record.key, sizeof record.key, "run_%" PRIu64, run->run.number);
+    return kafka_producer_queue(sink->producer, &record, error) &&
+           kafka_producer_settle(sink->producer, true, error);
+}
+
+static bool begin_run(void *instance, const struct manifest *run, struct error *error)
+{
+    struct kafka_sink *sink = instance;
+    if (!sink->producer) {
+        sink->needs_topic = true;
+        return failure(error, ERROR_STALE, "topic \"%s\" is yet to be created",
+                       sink->limits.config->topic);
+    }
+    if (sink->owner.hosts <= 1 || run->run.number <= sink->announced_run)
+        return true;
+    if (!announce(sink, run, error))
+        return false;
+    sink->announced_run = run->run.number;
+    return true;
 }
 
 static uint64_t copy_frame(struct checksum *checksum, const struct frame *frame, uint8_t *to)
@@ -233,6 +300,7 @@ const struct sink_backend kafka_backend = {
     .destroy = destroy,
     .open = open_sink,
     .close = close_sink,
+    .begin_run = begin_run,
     .put = put,
     .settle = settle,
 };

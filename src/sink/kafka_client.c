@@ -36,10 +36,10 @@ static bool is_routine(const rd_kafka_t *handle, const char *facility, const cha
 /* Runs on any of librdkafka's threads. */
 static void on_log(const rd_kafka_t *handle, int priority, const char *facility, const char *text)
 {
-    /* The dump of debug=conf does not hide every secret. */
-    if (strcmp(facility, "CONF") == 0)
-        return;
     struct kafka_owner *owner = ((struct kafka_client *)rd_kafka_opaque(handle))->owner;
+    /* The dump of debug=conf does not hide every secret. */
+    if (owner->is_reader || strcmp(facility, "CONF") == 0)
+        return;
     enum log_level level = LEVEL_DEBUG;
     if (priority <= LEVEL_WARNING && !is_routine(handle, facility, text) &&
         atomic_fetch_add(&owner->loud_lines, 1) < MAX_LOUD_LINES)
@@ -82,12 +82,18 @@ static rd_kafka_t *new_handle(rd_kafka_type_t type, rd_kafka_conf_t *settings, c
     return handle;
 }
 
+static const char *properties_of(const struct kafka_client *client)
+{
+    return client->owner->is_reader ? "the Kafka properties" : "the sink's properties";
+}
+
 bool kafka_client_open(struct kafka_client *client, struct kafka_owner *owner, rd_kafka_type_t type,
                        rd_kafka_conf_t *settings, struct error *error)
 {
     *client = (struct kafka_client){
         .owner = owner,
-        .partition = (int32_t)owner->config->kafka.partition,
+        .partition =
+            (int32_t)(owner->hosts > 1 ? owner->host_index : owner->config->kafka.partition),
         .patience = kafka_settings_number(settings, "socket.timeout.ms") * MILLISECOND,
     };
     rd_kafka_conf_set_opaque(settings, client);
@@ -97,8 +103,8 @@ bool kafka_client_open(struct kafka_client *client, struct kafka_owner *owner, r
     client->handle = new_handle(type, settings, reason, sizeof reason);
     if (!client->handle) {
         rd_kafka_conf_destroy(settings);
-        return failure(error, ERROR_INVALID,
-                       "librdkafka cannot start: %s; correct the sink's properties", reason);
+        return failure(error, ERROR_INVALID, "librdkafka cannot start: %s; correct %s", reason,
+                       properties_of(client));
     }
     client->topic = rd_kafka_topic_new(client->handle, owner->config->kafka.topic, NULL);
     if (!client->topic)
@@ -234,12 +240,15 @@ void kafka_explain_refusal(const struct kafka_client *client, const char *action
                            rd_kafka_resp_err_t code, const char *detail, struct error *error)
 {
     const char *cause = detail && detail[0] ? detail : rd_kafka_err2str(code);
+    bool is_reader = client->owner->is_reader;
     if (kafka_code_is_denial(code))
-        error_set(error, ERROR_DENIED, "%s; grant the sink's principal Write on the topic", cause);
+        error_set(error, ERROR_DENIED, "%s; grant the %s on the topic", cause,
+                  is_reader ? "reader's principal Read and Describe" : "sink's principal Write");
     else if (kafka_code_is_missing_topic(code))
         error_set(error, ERROR_STALE, "%s", cause);
     else if (code == RD_KAFKA_RESP_ERR_TOPIC_EXCEPTION)
-        error_set(error, ERROR_INVALID, "%s; give the sink another topic name", cause);
+        error_set(error, ERROR_INVALID, "%s; %s", cause,
+                  is_reader ? "correct the topic's name" : "give the sink another topic name");
     else
         error_set(error, ERROR_SYSTEM, "%s; if it lasts, look at the broker's log", cause);
     add_action(client, action, error);
@@ -252,14 +261,12 @@ void kafka_explain_outage(const struct kafka_client *client, const char *action,
     const char *cause = client->cause ? client->cause_text : "no broker answers";
     if (client->cause == RD_KAFKA_RESP_ERR__AUTHENTICATION)
         error_set(error, ERROR_DENIED,
-                  "%s; check sasl.mechanism, sasl.username and sasl.password in the sink's "
-                  "properties",
-                  cause);
+                  "%s; check sasl.mechanism, sasl.username and sasl.password in %s", cause,
+                  properties_of(client));
     else if (client->cause == RD_KAFKA_RESP_ERR__SSL)
         error_set(error, strstr(cause, "certificate") ? ERROR_DENIED : ERROR_SYSTEM,
-                  "%s; check security.protocol, ssl.ca.location and any client certificate in the "
-                  "sink's properties",
-                  cause);
+                  "%s; check security.protocol, ssl.ca.location and any client certificate in %s",
+                  cause, properties_of(client));
     else if (is_leader_change(client->cause))
         error_set(error, ERROR_SYSTEM, "%s; start a broker that holds the partition", cause);
     else

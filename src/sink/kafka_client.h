@@ -16,6 +16,10 @@ enum {
 struct kafka_owner {
     const struct sink_config *config;
     const struct sink_host *host;
+    bool is_reader; /* it logs nothing, and remedies speak to a reader */
+    /* In a run across hosts, which has a partition for each. Else `hosts` is at most 1. */
+    uint32_t host_index;
+    uint32_t hosts;
     atomic_uint loud_lines; /* librdkafka's lines above debug level since the last delivery */
 };
 

@@ -108,7 +108,7 @@ static bool advance(struct kafka_mark *mark, const struct manifest *manifest, in
                                     .units = offset > 0 ? manifest->part.first : 0};
     if (manifest->part.first <= mark->units)
         mark->units = max_u64(mark->units, manifest->part.end);
-    mark->whole = mark->units == manifest->part.total;
+    mark->whole = manifest->sequence > 0 && mark->units == manifest->part.total;
     return true;
 }
 
@@ -118,7 +118,7 @@ static void conclude(const struct scan *scan, uint64_t journal)
     struct kafka_mark newest = {0};
     for (int64_t offset = tail->read_from; offset < tail->end; offset++) {
         const struct manifest *manifest = manifest_at(scan, offset);
-        if (manifest->sequence == 0)
+        if (manifest->run.number == 0)
             continue;
         if (manifest->origin.journal == journal)
             advance(&tail->own, manifest, offset);

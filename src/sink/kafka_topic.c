@@ -54,6 +54,14 @@ bool kafka_topic_find(struct kafka_client *client, int32_t *leader, struct error
         return false;
     if (code)
         return failure_refused(client, "reach", code, NULL, error);
+    const struct kafka_owner *owner = client->owner;
+    if (owner->hosts > (uint32_t)lookup.partitions && owner->hosts > 1)
+        return failure(error, ERROR_INVALID,
+                       "topic \"%s\" has %d partition%s, but a run across %" PRIu32
+                       " hosts needs one "
+                       "for each; add partitions, or give the sink a new topic",
+                       rd_kafka_topic_name(client->topic), lookup.partitions,
+                       lookup.partitions == 1 ? "" : "s", owner->hosts);
     if (client->partition >= lookup.partitions)
         return failure(error, ERROR_INVALID,
                        "topic \"%s\" has no partition %" PRId32 ", since it has only %d; add "
@@ -76,12 +84,14 @@ static rd_kafka_event_t *await_result(struct kafka_client *client, rd_kafka_queu
     return result;
 }
 
-static rd_kafka_NewTopic_t *new_topic(const struct kafka_config *config, struct error *error)
+static rd_kafka_NewTopic_t *new_topic(const struct kafka_owner *owner, struct error *error)
 {
+    const struct kafka_config *config = &owner->config->kafka;
+    uint32_t partitions = owner->hosts > 1 ? owner->hosts : config->partition + 1;
     char text[KAFKA_CAUSE_BYTES];
     int replicas = config->replication_factor > 0 ? (int)config->replication_factor : -1;
-    rd_kafka_NewTopic_t *topic = rd_kafka_NewTopic_new(config->topic, (int)config->partition + 1,
-                                                       replicas, text, sizeof text);
+    rd_kafka_NewTopic_t *topic =
+        rd_kafka_NewTopic_new(config->topic, (int)partitions, replicas, text, sizeof text);
     if (!topic) {
         error_set(error, ERROR_INVALID,
                   "cannot create topic \"%s\": %s; correct the sink's partition or "
@@ -140,8 +150,7 @@ static bool check_creation(const struct kafka_client *client, rd_kafka_event_t *
 
 static bool create(struct kafka_client *client, struct error *error)
 {
-    const struct kafka_owner *owner = client->owner;
-    rd_kafka_NewTopic_t *topic = new_topic(&owner->config->kafka, error);
+    rd_kafka_NewTopic_t *topic = new_topic(client->owner, error);
     if (!topic)
         return false;
     rd_kafka_queue_t *queue = rd_kafka_queue_new(client->handle);
@@ -229,12 +238,17 @@ static bool survey(struct kafka_client *client, struct kafka_topic *topic, struc
     return describe(client, leader, RD_KAFKA_RESOURCE_BROKER, name, topic, error);
 }
 
-bool kafka_topic_prepare(struct kafka_client *client, struct kafka_topic *topic,
+bool kafka_topic_prepare(struct kafka_client *client, bool may_create, struct kafka_topic *topic,
                          struct error *error)
 {
     if (survey(client, topic, error))
         return true;
-    if (error->kind != ERROR_STALE || !create(client, error))
+    if (error->kind != ERROR_STALE)
+        return false;
+    topic->is_missing = !may_create;
+    if (topic->is_missing)
+        return true;
+    if (!create(client, error))
         return false;
     /* The brokers hear of a new topic one by one. */
     uint64_t since = clock_steady();
