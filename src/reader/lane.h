@@ -10,9 +10,9 @@
 /* An update that owns its memory, so it outlives its lane. Any thread may release it. */
 struct held_update {
     /* With sequence 0 it announces a run, and `update` is zeros. What no relay wrote has run 0, and
-     * a sequence that its lane makes up from its step and kind. */
+     * a sequence that its lane makes up. */
     struct manifest manifest;
-    struct update update; /* its arrays are in memory: no entry has a `source` */
+    struct update update; /* its arrays are in private, writable memory: none has a `source` */
     void (*release)(struct held_update *held);
 };
 
@@ -36,12 +36,17 @@ struct source {
 /* Where a lane begins. With neither a position nor a step, at the first update that was ever
  * written: ERROR_GAP if that is gone. */
 struct lane_start {
-    struct position after; /* zeros if there is none */
+    /* Zeros if there is none. The lane need never have held it: all that lies after it is given,
+     * announcements too, and only something missing after it is a gap. */
+    struct position after;
     /* The reader has the checkpoint of this step, or NO_STEP. That run's updates up to the step are
      * left out, as are earlier runs', and all that later runs wrote is given. */
     int64_t after_step;
     uint64_t after_run; /* 0: the earliest run that reached the step */
     bool from_oldest;   /* with neither: at the oldest update that is still there */
+    /* With after_step: begin at that run's first update above the step, and leave out nothing from
+     * there on. */
+    bool unfiltered;
 };
 
 /* As a host: the lane of runs on one host. */
@@ -49,6 +54,9 @@ struct lane_start {
 
 struct lane {
     const struct lane_backend *backend;
+    /* Set by `next` as soon as it knows which run after_step names, even if it has nothing to give:
+     * any manifest of that run, for its number and placement. Zeros until then. */
+    struct manifest picked;
 };
 
 struct lane_backend {

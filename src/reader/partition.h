@@ -50,9 +50,9 @@ bool partition_count(struct partition *partition, uint64_t deadline, uint32_t *c
 bool partition_read(struct partition *partition, int64_t offset, uint64_t patience,
                     uint64_t deadline, const struct partition_record **record, struct error *error);
 /* Checks the frame against its manifest and decodes it, as frame_decode does. `update` points into
- * the record. */
-bool partition_decode(const struct partition *partition, const struct partition_record *record,
-                      struct update *update, struct error *error);
+ * the record, or if `copy` is not NULL into that, which gets the frame's bytes. */
+bool partition_decode(struct partition *partition, const struct partition_record *record,
+                      uint8_t *copy, struct update *update, struct error *error);
 
 /* Puts `topic "T", partition P` before the error's text, and the offset unless it is negative. */
 void partition_add_context(const struct partition *partition, int64_t offset, struct error *error);
