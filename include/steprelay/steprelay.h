@@ -36,6 +36,11 @@ struct steprelay_error {
     char message[2048]; /* for people */
 };
 
+enum steprelay_role {
+    STEPRELAY_WRITER = 0,
+    STEPRELAY_EVALUATOR = 1 /* reports on steps; it cannot push, and holds no buffer */
+};
+
 /* Later releases add fields at the end, so always start from STEPRELAY_OPTIONS_INIT. */
 struct steprelay_options {
     size_t size;
@@ -50,6 +55,7 @@ struct steprelay_options {
      * call. It must not use the connection. */
     bool (*interrupted)(void *context);
     void *interrupt_context;
+    enum steprelay_role role;
     /* A sharded trainer's ranks each push their own rows, and all give one `run`. */
     size_t rank;
     size_t world_size; /* up to 4096; 0 is 1 */
@@ -60,7 +66,7 @@ struct steprelay_options {
 /* clang-format off */
 #define STEPRELAY_OPTIONS_INIT \
     {sizeof(struct steprelay_options), NULL, 60.0, STEPRELAY_NO_STEP, 0, 0, 0, false, NULL, NULL, \
-     0, 0, 0, 0}
+     STEPRELAY_WRITER, 0, 0, 0, 0}
 /* clang-format on */
 
 /* Sets `rank` and `world_size` from the variables of torchrun, Horovod, MPI or Slurm, and also
@@ -246,6 +252,7 @@ STEPRELAY_API uint64_t steprelay_run(const struct steprelay *relay);
 
 /* What a connection is. Later releases add fields at the end. */
 struct steprelay_info {
+    enum steprelay_role role;
     uint64_t run;
     int64_t start_step; /* the run's, also if an earlier connection began it */
     uint64_t start_run; /* as given to connect */
@@ -254,7 +261,7 @@ struct steprelay_info {
     size_t host;
     size_t hosts;
     double timeout;
-    size_t sink_count; /* as of the last time that it connected to the daemon */
+    size_t sink_count; /* as of the last time that a writer connected to the daemon */
 };
 
 STEPRELAY_API void steprelay_describe_sized(const struct steprelay *relay,

@@ -55,6 +55,15 @@ bool call_begin(struct call *call, struct steprelay *relay, double timeout)
     return check_not_refused(call);
 }
 
+bool call_begin_writing(struct call *call, struct steprelay *relay, double timeout)
+{
+    return call_begin(call, relay, timeout) &&
+           (relay->options.role == STEPRELAY_WRITER ||
+            failure(&call->error, ERROR_INVALID,
+                    "this connection is an evaluator's, which only reports; to push or flush, "
+                    "connect as the writer"));
+}
+
 static void advance(struct call *call)
 {
     uint64_t now = clock_steady();

@@ -32,6 +32,8 @@ bool relay_is_inherited(const struct steprelay *relay);
 
 /* Fails in a forked child, once superseded, and on a refusal that has come since the last call. */
 bool call_begin(struct call *call, struct steprelay *relay, double timeout);
+/* The same for a verb that an evaluator lacks. */
+bool call_begin_writing(struct call *call, struct steprelay *relay, double timeout);
 /* Advances the session until `done`. `goal` completes "timed out ...", as in "connecting". */
 bool call_wait(struct call *call, bool (*done)(struct session *session, void *context),
                void *context, const char *goal);
@@ -40,5 +42,9 @@ bool call_wait(struct call *call, bool (*done)(struct session *session, void *co
 bool call_fail(struct call *call, struct steprelay_error *out);
 bool call_give_up(struct call *call, struct steprelay_error *out);
 
+/* Has `relay`'s options, socket, stream and run, but no session: for an evaluation call that runs
+ * beside `relay`'s pushes. It reads only what never changes, and the timeout. NULL if memory ran
+ * out. */
+struct steprelay *relay_copy_address(const struct steprelay *relay);
 /* All of steprelay_close but the freeing, so that steprelay_dropped can still be asked. */
 bool relay_finish(struct steprelay *relay, struct steprelay_error *error);

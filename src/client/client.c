@@ -35,13 +35,29 @@ static bool prepare_hello(struct hello *hello, const char *stream,
     return hello_check(hello, error);
 }
 
+static bool check_role(const struct steprelay_options *options, struct error *error)
+{
+    if (options->role == STEPRELAY_WRITER)
+        return true;
+    if (options->role != STEPRELAY_EVALUATOR)
+        return failure(error, ERROR_INVALID,
+                       "role %d is unknown; use STEPRELAY_WRITER or STEPRELAY_EVALUATOR",
+                       (int)options->role);
+    if (options->start_step != STEPRELAY_NO_STEP || options->start_run != 0 || options->rank > 0 ||
+        options->world_size > 1 || options->host > 0 || options->hosts > 1)
+        return failure(error, ERROR_INVALID,
+                       "an evaluator begins no run and is no rank of one; leave out start_step, "
+                       "start_run, rank, world_size, host and hosts");
+    return true;
+}
+
 static bool prepare(struct steprelay *relay, const char *stream,
                     const struct steprelay_options *given, struct error *error)
 {
     struct steprelay_options *options = &relay->options;
     struct session *session = &relay->session;
     *options = (struct steprelay_options)STEPRELAY_OPTIONS_INIT;
-    if (given && !sized_copy(options, sizeof *options, offsetof(struct steprelay_options, rank),
+    if (given && !sized_copy(options, sizeof *options, offsetof(struct steprelay_options, role),
                              given, given->size, "steprelay_options", error))
         return false;
     if (options->buffer_bytes == 0)
@@ -49,8 +65,10 @@ static bool prepare(struct steprelay *relay, const char *stream,
     const char *path = options->socket;
     options->socket = NULL;
     return timeout_check(options->timeout, error) && link_choose_path(session->path, path, error) &&
-           prepare_hello(&session->hello, stream, options, error) &&
-           buffer_create(&session->buffer, options->buffer_bytes, !options->inline_payloads, error);
+           check_role(options, error) && prepare_hello(&session->hello, stream, options, error) &&
+           (options->role == STEPRELAY_EVALUATOR ||
+            buffer_create(&session->buffer, options->buffer_bytes, !options->inline_payloads,
+                          error));
 }
 
 static bool is_welcomed(struct session *session, void *context)
@@ -59,24 +77,48 @@ static bool is_welcomed(struct session *session, void *context)
     return session->connection.welcomed;
 }
 
-struct steprelay *steprelay_connect(const char *stream, const struct steprelay_options *options,
-                                    struct steprelay_error *error)
+static struct steprelay *relay_create(void)
 {
-    struct call call;
     struct steprelay *relay = calloc(1, sizeof *relay);
     if (relay) {
         relay->fork_generation = fork_generation();
         session_init(&relay->session);
-        if (prepare(relay, stream, options, &call.error) &&
-            call_begin(&call, relay, relay->options.timeout) &&
-            call_wait(&call, is_welcomed, NULL, "connecting"))
-            return relay;
-    } else {
-        (void)failure_no_memory(&call.error);
     }
+    return relay;
+}
+
+static bool open_session(struct steprelay *relay, struct steprelay_error *error)
+{
+    struct call call;
+    if (call_begin(&call, relay, relay->options.timeout) &&
+        call_wait(&call, is_welcomed, NULL, "connecting"))
+        return true;
     error_publish(&call.error, error);
+    return false;
+}
+
+struct steprelay *steprelay_connect(const char *stream, const struct steprelay_options *options,
+                                    struct steprelay_error *error)
+{
+    struct error cause;
+    struct steprelay *relay = relay_create();
+    if (!(relay ? prepare(relay, stream, options, &cause) : failure_no_memory(&cause)))
+        error_publish(&cause, error);
+    else if (relay->options.role == STEPRELAY_EVALUATOR || open_session(relay, error))
+        return relay;
     steprelay_abandon(relay);
     return NULL;
+}
+
+struct steprelay *relay_copy_address(const struct steprelay *relay)
+{
+    struct steprelay *copy = relay_create();
+    if (copy) {
+        copy->options = relay->options;
+        copy->session.hello = relay->session.hello;
+        memcpy(copy->session.path, relay->session.path, sizeof copy->session.path);
+    }
+    return copy;
 }
 
 bool steprelay_set_timeout(struct steprelay *relay, double timeout, struct steprelay_error *error)
@@ -149,7 +191,8 @@ bool steprelay_flush(struct steprelay *relay, enum steprelay_level level, const 
     struct call call;
     if (timeout == STEPRELAY_USUAL_TIMEOUT)
         timeout = relay->options.timeout;
-    return (call_begin(&call, relay, timeout) && await_level(&call, level, sinks, sink_count)) ||
+    return (call_begin_writing(&call, relay, timeout) &&
+            await_level(&call, level, sinks, sink_count)) ||
            call_fail(&call, error);
 }
 
@@ -220,6 +263,7 @@ void steprelay_describe_sized(const struct steprelay *relay, struct steprelay_in
     const struct session *session = &relay->session;
     const struct hello *hello = &session->hello;
     struct steprelay_info known = {
+        .role = relay->options.role,
         .run = hello->run.number,
         .start_step = session->rules.start_step,
         .start_run = hello->run.start_run,

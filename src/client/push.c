@@ -127,7 +127,7 @@ void draft_free(struct draft *draft)
 
 static bool begin_update(struct call *call, struct steprelay *relay)
 {
-    return call_begin(call, relay, relay->options.timeout) &&
+    return call_begin_writing(call, relay, relay->options.timeout) &&
            (!relay->reservation.update.entries ||
             failure(&call->error, ERROR_INVALID,
                     "sparse step %" PRId64 " is still reserved; commit or cancel it first",
@@ -219,7 +219,7 @@ void *steprelay_deleted_room(struct steprelay *relay, size_t index)
 bool steprelay_commit(struct steprelay *relay, struct steprelay_error *error)
 {
     struct call call;
-    bool taken = call_begin(&call, relay, relay->options.timeout) &&
+    bool taken = call_begin_writing(&call, relay, relay->options.timeout) &&
                  (relay->reservation.update.entries ||
                   failure(&call.error, ERROR_INVALID, "nothing is reserved; call reserve first")) &&
                  commit(&call, &relay->reservation);

@@ -7,6 +7,7 @@ void session_init(struct session *session)
     session->connection.link = CLOSED_LINK;
     session->buffer = NO_BUFFER;
     session->newest_durable_step = NO_STEP;
+    rules_reset(&session->rules, NO_STEP);
 }
 
 static void disconnect(struct session *session)

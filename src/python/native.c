@@ -1,141 +1,13 @@
 /* steprelay._native: a connection of libsteprelay as a Python object. Arguments have been checked
- * by steprelay._relay. A call takes the connection's lock, then gives up the GIL. */
+ * by steprelay._relay. */
 #include "python/entries.h"
 
 #include <string.h>
 
 #include "client/call.h"
 #include "python/dlpack.h"
+#include "python/handle.h"
 #include "python/rooms.h"
-
-enum {
-    SIGNAL_CHECK_MICROSECONDS = 100000
-};
-
-struct handle {
-    PyObject head;
-    struct steprelay *relay; /* NULL once closed */
-    PyThread_type_lock lock;
-    unsigned long holder; /* the thread that has the lock, or 0 */
-    int64_t durable_step; /* as of the last call */
-    struct steprelay_info info;
-};
-
-static PyObject *make_error;
-/* This thread's state, while it is in the library without the GIL. */
-static _Thread_local PyThreadState *parked;
-
-static PyObject *raise_error(const struct steprelay_error *error, const struct steprelay *relay)
-{
-    if (error->code == STEPRELAY_INTERRUPTED && PyErr_Occurred())
-        return NULL; /* a signal handler's exception */
-    size_t count = 0;
-    const struct steprelay_step *steps = relay ? steprelay_dropped(relay, &count) : NULL;
-    PyObject *dropped = PyList_New((Py_ssize_t)count);
-    for (size_t i = 0; dropped && i < count; i++) {
-        PyObject *step = Py_BuildValue("sL", kind_name((enum update_kind)steps[i].kind),
-                                       (long long)steps[i].step);
-        if (step)
-            PyList_SET_ITEM(dropped, (Py_ssize_t)i, step);
-        else
-            Py_CLEAR(dropped);
-    }
-    if (!dropped)
-        return NULL;
-    PyObject *exception = PyObject_CallFunction(make_error, "iysN", error->code, error->message,
-                                                error->reason, dropped);
-    if (exception) {
-        PyErr_SetObject((PyObject *)Py_TYPE(exception), exception);
-        Py_DECREF(exception);
-    }
-    return NULL;
-}
-
-static bool raise_misuse(const char *message)
-{
-    struct steprelay_error error = {.code = STEPRELAY_REFUSED, .reason = "invalid"};
-    text_copy(error.message, sizeof error.message, message);
-    raise_error(&error, NULL);
-    return false;
-}
-
-static bool run_signal_handlers(void *context)
-{
-    (void)context;
-    PyEval_RestoreThread(parked);
-    bool raised = PyErr_CheckSignals() != 0;
-    parked = PyEval_SaveThread();
-    return raised;
-}
-
-/* The library touches nothing in a forked child, and the lock's holder may not exist there. */
-static bool is_inherited(const struct handle *self)
-{
-    return self->relay && relay_is_inherited(self->relay);
-}
-
-static bool try_lock(struct handle *self)
-{
-    if (!is_inherited(self) && !PyThread_acquire_lock(self->lock, NOWAIT_LOCK))
-        return false;
-    self->holder = PyThread_get_thread_ident();
-    return true;
-}
-
-static bool lock(struct handle *self)
-{
-    if (try_lock(self))
-        return true;
-    if (self->holder == PyThread_get_thread_ident())
-        return raise_misuse("the relay was called from a signal handler that interrupted another "
-                            "of its calls; raise an exception or set a flag there instead");
-    for (;;) {
-        PyThreadState *state = PyEval_SaveThread();
-        PyLockStatus status = PyThread_acquire_lock_timed(self->lock, SIGNAL_CHECK_MICROSECONDS, 1);
-        PyEval_RestoreThread(state);
-        if (status == PY_LOCK_ACQUIRED)
-            break;
-        if (PyErr_CheckSignals() != 0)
-            return false;
-    }
-    self->holder = PyThread_get_thread_ident();
-    return true;
-}
-
-static void unlock(struct handle *self)
-{
-    if (is_inherited(self))
-        return;
-    if (self->relay)
-        self->durable_step = session_durable_step(&self->relay->session);
-    self->holder = 0;
-    PyThread_release_lock(self->lock);
-}
-
-/* On success the caller has the lock and not the GIL, until end_call. */
-static bool begin_call(struct handle *self)
-{
-    static const char closed[] = "the relay is closed; connect again";
-    if (!self->relay)
-        return raise_misuse(closed);
-    if (!lock(self))
-        return false;
-    if (!self->relay) {
-        unlock(self);
-        return raise_misuse(closed);
-    }
-    parked = PyEval_SaveThread();
-    return true;
-}
-
-static PyObject *end_call(struct handle *self, bool done, const struct steprelay_error *error)
-{
-    PyEval_RestoreThread(parked);
-    if (!done)
-        raise_error(error, self->relay);
-    unlock(self);
-    return done ? Py_BuildValue("") : NULL;
-}
 
 static PyObject *connection_new(PyTypeObject *type, PyObject *arguments, PyObject *keywords)
 {
@@ -144,11 +16,11 @@ static PyObject *connection_new(PyTypeObject *type, PyObject *arguments, PyObjec
     const char *stream;
     long long start_step, start_run, run, buffer_bytes;
     Py_ssize_t rank, world_size, host, hosts;
-    int inline_payloads;
+    int inline_payloads, evaluator;
     PyObject *socket;
-    if (!PyArg_ParseTuple(arguments, "sOdLLLLp(nnnn)", &stream, &socket, &options.timeout,
-                          &start_step, &start_run, &run, &buffer_bytes, &inline_payloads, &rank,
-                          &world_size, &host, &hosts))
+    if (!PyArg_ParseTuple(arguments, "sOdLLLLpp(nnnn)", &stream, &socket, &options.timeout,
+                          &start_step, &start_run, &run, &buffer_bytes, &inline_payloads,
+                          &evaluator, &rank, &world_size, &host, &hosts))
         return NULL;
     if (socket != Py_None && !PyArg_Parse(socket, "y", &options.socket))
         return NULL;
@@ -157,11 +29,12 @@ static PyObject *connection_new(PyTypeObject *type, PyObject *arguments, PyObjec
     options.run = (uint64_t)run;
     options.buffer_bytes = (uint64_t)buffer_bytes;
     options.inline_payloads = inline_payloads;
+    options.role = evaluator ? STEPRELAY_EVALUATOR : STEPRELAY_WRITER;
     options.rank = (size_t)rank;
     options.world_size = (size_t)world_size;
     options.host = (size_t)host;
     options.hosts = (size_t)hosts;
-    options.interrupted = run_signal_handlers;
+    options.interrupted = handle_run_signal_handlers;
 
     struct handle *self = (struct handle *)type->tp_alloc(type, 0);
     if (!self)
@@ -172,12 +45,12 @@ static PyObject *connection_new(PyTypeObject *type, PyObject *arguments, PyObjec
         return PyErr_NoMemory();
     }
     struct steprelay_error error;
-    parked = PyEval_SaveThread();
+    handle_park();
     self->relay = steprelay_connect(stream, &options, &error);
-    PyEval_RestoreThread(parked);
+    handle_unpark();
     if (!self->relay) {
         Py_DECREF(self);
-        return raise_error(&error, NULL);
+        return handle_raise(&error, NULL);
     }
     steprelay_describe(self->relay, &self->info);
     self->durable_step = steprelay_durable_step(self->relay);
@@ -188,7 +61,7 @@ static void connection_dealloc(PyObject *object)
 {
     struct handle *self = (struct handle *)object;
     PyTypeObject *type = Py_TYPE(object);
-    if (self->lock && !is_inherited(self))
+    if (self->lock && !handle_is_inherited(self))
         PyThread_free_lock(self->lock);
     steprelay_abandon(self->relay);
     type->tp_free(object);
@@ -216,9 +89,9 @@ static PyObject *connection_push(PyObject *object, PyObject *arguments)
         return NULL;
     struct entries entries;
     PyObject *result = NULL;
-    if (entries_read(&entries, (enum steprelay_kind)kind, step, tuple) && begin_call(self)) {
+    if (entries_read(&entries, (enum steprelay_kind)kind, step, tuple) && handle_begin_call(self)) {
         struct steprelay_error error;
-        result = end_call(self, push(self->relay, step, config, &entries, &error), &error);
+        result = handle_end_call(self, push(self->relay, step, config, &entries, &error), &error);
     }
     entries_release(&entries);
     return result;
@@ -233,15 +106,15 @@ static PyObject *connection_reserve(PyObject *object, PyObject *arguments)
         return NULL;
     struct rooms rooms;
     PyObject *result = NULL;
-    if (rooms_read(&rooms, tuple) && begin_call(self)) {
+    if (rooms_read(&rooms, tuple) && handle_begin_call(self)) {
         struct steprelay_error error;
         bool done =
             steprelay_reserve(self->relay, step, rooms.tables, rooms.count, rooms.places, &error);
-        PyEval_RestoreThread(parked);
-        result = done ? rooms_export(&rooms, self->relay) : raise_error(&error, self->relay);
+        handle_unpark();
+        result = done ? rooms_export(&rooms, self->relay) : handle_raise(&error, self->relay);
         if (done && !result)
             steprelay_cancel(self->relay);
-        unlock(self);
+        handle_unlock(self);
     }
     rooms_release(&rooms);
     return result;
@@ -252,18 +125,20 @@ static PyObject *connection_commit(PyObject *object, PyObject *unused)
     (void)unused;
     struct handle *self = (struct handle *)object;
     struct steprelay_error error;
-    return begin_call(self) ? end_call(self, steprelay_commit(self->relay, &error), &error) : NULL;
+    return handle_begin_call(self)
+               ? handle_end_call(self, steprelay_commit(self->relay, &error), &error)
+               : NULL;
 }
 
 static PyObject *connection_cancel(PyObject *object, PyObject *unused)
 {
     (void)unused;
     struct handle *self = (struct handle *)object;
-    if (!lock(self))
+    if (!handle_lock(self))
         return NULL;
     if (self->relay)
         steprelay_cancel(self->relay);
-    unlock(self);
+    handle_unlock(self);
     Py_RETURN_NONE;
 }
 
@@ -281,45 +156,45 @@ static PyObject *connection_flush(PyObject *object, PyObject *arguments)
     for (size_t i = 0; i < min_u64(count, COUNT_OF(names)); i++)
         if (!PyArg_Parse(PyTuple_GET_ITEM(sinks, i), "s", &names[i]))
             return NULL;
-    if (!begin_call(self))
+    if (!handle_begin_call(self))
         return NULL;
     struct steprelay_error error;
     enum steprelay_level level = delivered ? STEPRELAY_DELIVERED : STEPRELAY_DURABLE;
-    return end_call(self, steprelay_flush(self->relay, level, names, count, timeout, &error),
-                    &error);
+    return handle_end_call(self, steprelay_flush(self->relay, level, names, count, timeout, &error),
+                           &error);
 }
 
 static PyObject *connection_set_timeout(PyObject *object, PyObject *arguments)
 {
     struct handle *self = (struct handle *)object;
     double timeout;
-    if (!PyArg_ParseTuple(arguments, "d", &timeout) || !begin_call(self))
+    if (!PyArg_ParseTuple(arguments, "d", &timeout) || !handle_begin_call(self))
         return NULL;
     struct steprelay_error error;
-    return end_call(self, steprelay_set_timeout(self->relay, timeout, &error), &error);
+    return handle_end_call(self, steprelay_set_timeout(self->relay, timeout, &error), &error);
 }
 
 static PyObject *connection_close(PyObject *object, PyObject *unused)
 {
     (void)unused;
     struct handle *self = (struct handle *)object;
-    if (!self->relay || is_inherited(self))
+    if (!self->relay || handle_is_inherited(self))
         Py_RETURN_NONE;
-    if (!lock(self))
+    if (!handle_lock(self))
         return NULL;
     bool done = true;
     if (self->relay) {
         struct steprelay_error error;
-        parked = PyEval_SaveThread();
+        handle_park();
         done = relay_finish(self->relay, &error);
-        PyEval_RestoreThread(parked);
+        handle_unpark();
         if (!done)
-            raise_error(&error, self->relay);
+            handle_raise(&error, self->relay);
         self->durable_step = steprelay_durable_step(self->relay);
         steprelay_abandon(self->relay);
         self->relay = NULL;
     }
-    unlock(self);
+    handle_unlock(self);
     return done ? Py_BuildValue("") : NULL;
 }
 
@@ -328,9 +203,9 @@ static PyObject *connection_durable_step(PyObject *object, PyObject *unused)
 {
     (void)unused;
     struct handle *self = (struct handle *)object;
-    if (self->relay && try_lock(self)) {
+    if (self->relay && handle_try_lock(self)) {
         self->durable_step = steprelay_durable_step(self->relay);
-        unlock(self);
+        handle_unlock(self);
     }
     return PyLong_FromLongLong(self->durable_step);
 }
@@ -340,9 +215,9 @@ static PyObject *connection_unsent(PyObject *object, PyObject *unused)
     (void)unused;
     struct handle *self = (struct handle *)object;
     size_t count = 0;
-    if (self->relay && try_lock(self)) {
+    if (self->relay && handle_try_lock(self)) {
         count = steprelay_unsent(self->relay);
-        unlock(self);
+        handle_unlock(self);
     }
     return PyLong_FromSize_t(count);
 }
@@ -361,9 +236,9 @@ static PyObject *connection_sinks(PyObject *object, PyObject *unused)
 {
     (void)unused;
     struct handle *self = (struct handle *)object;
-    if (!begin_call(self))
+    if (!handle_begin_call(self))
         return NULL;
-    PyEval_RestoreThread(parked);
+    handle_unpark();
     PyObject *sinks = PyDict_New();
     struct steprelay_sink sink;
     for (size_t i = 0; sinks && (sink = steprelay_sink_at(self->relay, i)).name; i++) {
@@ -372,7 +247,7 @@ static PyObject *connection_sinks(PyObject *object, PyObject *unused)
             Py_CLEAR(sinks);
         Py_XDECREF(destination);
     }
-    unlock(self);
+    handle_unlock(self);
     return sinks;
 }
 
@@ -387,7 +262,7 @@ static PyObject *place_from_env(PyObject *module, PyObject *arguments)
     options.host = (size_t)host;
     options.hosts = (size_t)hosts;
     if (!steprelay_place_from_env(&options, &error))
-        return raise_error(&error, NULL);
+        return handle_raise(&error, NULL);
     return Py_BuildValue("nnnn", (Py_ssize_t)options.rank, (Py_ssize_t)options.world_size,
                          (Py_ssize_t)options.host, (Py_ssize_t)options.hosts);
 }
@@ -447,17 +322,12 @@ STEPRELAY_API PyObject *PyInit__native(void);
 
 PyObject *PyInit__native(void)
 {
-    PyObject *errors = PyImport_ImportModule("steprelay._errors");
-    if (!errors)
-        return NULL;
-    make_error = PyObject_GetAttrString(errors, "from_library");
-    Py_DECREF(errors);
-    PyObject *module =
-        make_error && entries_prepare() && rooms_prepare() ? PyModule_Create(&definition) : NULL;
+    PyObject *module = entries_prepare() && rooms_prepare() ? PyModule_Create(&definition) : NULL;
     if (!module)
         return NULL;
     PyObject *type = PyType_FromSpec(&connection_spec);
-    if (!type || PyModule_AddStringConstant(module, "version", steprelay_version()) != 0 ||
+    if (!type || !handle_prepare(type) ||
+        PyModule_AddStringConstant(module, "version", steprelay_version()) != 0 ||
         PyModule_AddObject(module, "Connection", type) != 0) {
         Py_XDECREF(type);
         Py_CLEAR(module);

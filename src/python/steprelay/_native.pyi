@@ -14,6 +14,7 @@ class Connection:
         run: int,
         buffer_bytes: int,
         inline: bool,
+        evaluator: bool,
         placement: tuple[int, int, int, int],
         /,
     ) -> Connection: ...

@@ -19,7 +19,7 @@ _DENSE, _SPARSE, _STATE = range(3)  # enum steprelay_kind
 
 
 class Relay:
-    """The writer of one stream, from `connect`. Threads may share it: their calls take turns."""
+    """A writer or an evaluator of one stream, from `connect`. Threads may share it."""
 
     def __init__(self, connection: _native.Connection, timeout: float) -> None:
         self._connection = connection
@@ -193,6 +193,7 @@ def connect(
     stream: str,
     socket: str | bytes | os.PathLike[str] | None = None,
     *,
+    role: Literal["writer", "evaluator"] = "writer",
     start_step: SupportsIndex | None = None,
     start_run: SupportsIndex | None = None,
     run: SupportsIndex | None = None,
@@ -213,7 +214,11 @@ def connect(
 
     The ranks of a sharded trainer give one `run`, their `rank` and the `world_size`, and across
     hosts also `host` and `hosts`. With `rank="env"` these four come from `placement()`.
+
+    With `role="evaluator"` it only reports on steps. Any number of those may be connected.
     """
+    if role not in ("writer", "evaluator"):
+        raise Refused(f'the role is {role!r}; use "writer" or "evaluator"')
     timeout = _convert.seconds(timeout)
     connection = _native.Connection(
         _convert.text("stream", stream),
@@ -224,6 +229,7 @@ def connect(
         0 if run is None else _convert.integer("run", run, 1),
         0 if buffer_bytes is None else _convert.integer("buffer_bytes", buffer_bytes, 1),
         inline,
+        role == "evaluator",
         _placement.resolve(rank, world_size, host, hosts),
     )
     return Relay(connection, timeout)

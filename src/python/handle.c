@@ -1,0 +1,173 @@
+#include "python/handle.h"
+
+#include "client/call.h"
+
+enum {
+    SIGNAL_CHECK_MICROSECONDS = 100000
+};
+
+static const char closed[] = "the relay is closed; connect again";
+static PyObject *make_error;
+static PyTypeObject *handle_type;
+/* This thread's state, while it is in the library without the GIL. */
+static _Thread_local PyThreadState *parked;
+
+bool handle_prepare(PyObject *type)
+{
+    PyObject *errors = PyImport_ImportModule("steprelay._errors");
+    if (!errors)
+        return false;
+    make_error = PyObject_GetAttrString(errors, "from_library");
+    Py_DECREF(errors);
+    Py_INCREF(type);
+    handle_type = (PyTypeObject *)type;
+    return make_error != NULL;
+}
+
+struct handle *handle_of(PyObject *object)
+{
+    if (Py_TYPE(object) == handle_type)
+        return (struct handle *)object;
+    PyErr_Format(PyExc_TypeError, "%R is not a connection", object);
+    return NULL;
+}
+
+void handle_park(void)
+{
+    parked = PyEval_SaveThread();
+}
+
+void handle_unpark(void)
+{
+    PyEval_RestoreThread(parked);
+}
+
+PyObject *handle_raise(const struct steprelay_error *error, const struct steprelay *relay)
+{
+    if (error->code == STEPRELAY_INTERRUPTED && PyErr_Occurred())
+        return NULL; /* a signal handler's exception */
+    size_t count = 0;
+    const struct steprelay_step *steps = relay ? steprelay_dropped(relay, &count) : NULL;
+    PyObject *dropped = PyList_New((Py_ssize_t)count);
+    for (size_t i = 0; dropped && i < count; i++) {
+        PyObject *step = Py_BuildValue("sL", kind_name((enum update_kind)steps[i].kind),
+                                       (long long)steps[i].step);
+        if (step)
+            PyList_SET_ITEM(dropped, (Py_ssize_t)i, step);
+        else
+            Py_CLEAR(dropped);
+    }
+    if (!dropped)
+        return NULL;
+    PyObject *exception = PyObject_CallFunction(make_error, "iysN", error->code, error->message,
+                                                error->reason, dropped);
+    if (exception) {
+        PyErr_SetObject((PyObject *)Py_TYPE(exception), exception);
+        Py_DECREF(exception);
+    }
+    return NULL;
+}
+
+static bool raise_misuse(const char *message)
+{
+    struct steprelay_error error = {.code = STEPRELAY_REFUSED, .reason = "invalid"};
+    text_copy(error.message, sizeof error.message, message);
+    handle_raise(&error, NULL);
+    return false;
+}
+
+bool handle_run_signal_handlers(void *context)
+{
+    (void)context;
+    handle_unpark();
+    bool raised = PyErr_CheckSignals() != 0;
+    handle_park();
+    return raised;
+}
+
+/* The library touches nothing in a forked child, and the lock's holder may not exist there. */
+bool handle_is_inherited(const struct handle *self)
+{
+    return self->relay && relay_is_inherited(self->relay);
+}
+
+bool handle_try_lock(struct handle *self)
+{
+    if (!handle_is_inherited(self) && !PyThread_acquire_lock(self->lock, NOWAIT_LOCK))
+        return false;
+    self->holder = PyThread_get_thread_ident();
+    return true;
+}
+
+bool handle_lock(struct handle *self)
+{
+    if (handle_try_lock(self))
+        return true;
+    if (self->holder == PyThread_get_thread_ident())
+        return raise_misuse("the relay was called from a signal handler that interrupted another "
+                            "of its calls; raise an exception or set a flag there instead");
+    for (;;) {
+        PyThreadState *state = PyEval_SaveThread();
+        PyLockStatus status = PyThread_acquire_lock_timed(self->lock, SIGNAL_CHECK_MICROSECONDS, 1);
+        PyEval_RestoreThread(state);
+        if (status == PY_LOCK_ACQUIRED)
+            break;
+        if (PyErr_CheckSignals() != 0)
+            return false;
+    }
+    self->holder = PyThread_get_thread_ident();
+    return true;
+}
+
+void handle_unlock(struct handle *self)
+{
+    if (handle_is_inherited(self))
+        return;
+    if (self->relay)
+        self->durable_step = session_durable_step(&self->relay->session);
+    self->holder = 0;
+    PyThread_release_lock(self->lock);
+}
+
+bool handle_begin_call(struct handle *self)
+{
+    if (!self->relay)
+        return raise_misuse(closed);
+    if (!handle_lock(self))
+        return false;
+    if (!self->relay) {
+        handle_unlock(self);
+        return raise_misuse(closed);
+    }
+    handle_park();
+    return true;
+}
+
+PyObject *handle_end_call(struct handle *self, bool done, const struct steprelay_error *error)
+{
+    handle_unpark();
+    if (!done)
+        handle_raise(error, self->relay);
+    handle_unlock(self);
+    return done ? Py_BuildValue("") : NULL;
+}
+
+bool handle_begin_errand(struct handle *self, struct steprelay **copy)
+{
+    if (!self->relay)
+        return raise_misuse(closed);
+    *copy = relay_copy_address(self->relay);
+    if (!*copy) {
+        PyErr_NoMemory();
+        return false;
+    }
+    handle_park();
+    return true;
+}
+
+PyObject *handle_end_errand(struct steprelay *copy, bool done, const struct steprelay_error *error)
+{
+    steprelay_abandon(copy);
+    handle_unpark();
+    return done ? Py_BuildValue("") : handle_raise(error, NULL);
+}

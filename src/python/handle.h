@@ -1,0 +1,40 @@
+/* A connection as a Python object, and how a call gets into the library: it takes the connection's
+ * lock, then gives up the GIL. A function that fails has raised an exception. */
+#pragma once
+
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+#include <steprelay/steprelay.h>
+
+struct handle {
+    PyObject head;
+    struct steprelay *relay; /* NULL once closed */
+    PyThread_type_lock lock;
+    unsigned long holder; /* the thread that has the lock, or 0 */
+    int64_t durable_step; /* as of the last call */
+    struct steprelay_info info;
+};
+
+/* Once, when the module loads, with the type of these objects. */
+bool handle_prepare(PyObject *type);
+struct handle *handle_of(PyObject *object);
+/* Returns NULL. `relay` has the dropped updates, and may be NULL. */
+PyObject *handle_raise(const struct steprelay_error *error, const struct steprelay *relay);
+
+/* Give up the GIL and take it again, so that the `interrupted` option below can borrow it. */
+void handle_park(void);
+void handle_unpark(void);
+bool handle_run_signal_handlers(void *context);
+
+bool handle_is_inherited(const struct handle *self);
+/* It raises nothing. */
+bool handle_try_lock(struct handle *self);
+bool handle_lock(struct handle *self);
+void handle_unlock(struct handle *self);
+
+/* On success the caller has the lock and not the GIL, until the end, which returns None or NULL. */
+bool handle_begin_call(struct handle *self);
+PyObject *handle_end_call(struct handle *self, bool done, const struct steprelay_error *error);
+/* The same for an evaluation call. It works on `*copy` and takes no lock, so pushes go on. */
+bool handle_begin_errand(struct handle *self, struct steprelay **copy);
+PyObject *handle_end_errand(struct steprelay *copy, bool done, const struct steprelay_error *error);
