@@ -6,8 +6,10 @@ CFLAGS ?= -O2 -g
 PYTHON ?= $(shell command -v /usr/bin/python3 || echo python3)
 
 VERSION := $(shell sed -n 's/.*STEPRELAY_RELEASE "\(.*\)"/\1/p' src/base/version.h)
-SONAME := libsteprelay.so.0
-PACKAGES := libuv yaml-0.1 rdkafka json-c libxxhash libmicrohttpd libsystemd
+LIBRARIES := steprelay steprelay-reader
+SOVERSION := 0
+READER_PACKAGES := rdkafka json-c libxxhash
+PACKAGES := $(READER_PACKAGES) libuv yaml-0.1 libmicrohttpd libsystemd
 
 MAKEFLAGS += --no-builtin-rules --no-print-directory
 .DELETE_ON_ERROR:
@@ -37,6 +39,7 @@ COMPILE = $(CC) $(LANGUAGE) $(WARNINGS) $(SANITIZER) $(HARDENING) -pthread -fPIC
 	-fvisibility=hidden $(INCLUDES) $(CPPFLAGS) $(CFLAGS)
 LINK = $(CC) $(SANITIZER) -pthread -Wl,--as-needed,-z,relro,-z,now $(CFLAGS) $(LDFLAGS)
 LIBS = $(shell pkg-config --libs $(PACKAGES)) -lm
+READER_LIBS = $(shell pkg-config --libs $(READER_PACKAGES))
 PYTHON_INCLUDES = -isystem $(shell $(PYTHON) -c 'import sysconfig; print(sysconfig.get_path("include"))')
 
 objects = $(patsubst %.c,$(BUILD)/obj/%.o,$(wildcard $(1)))
@@ -46,23 +49,26 @@ CLIENT_OBJECTS := $(call objects,src/client/*.c src/protocol/*.c \
 	$(addprefix src/base/,bytes.c clock.c error.c text.c) \
 	$(addprefix src/update/,descriptor.c rules.c update.c) \
 	src/format/format.c src/format/easyrec.c src/format/safetensors.c)
+# The reading library takes what else it calls from core.a.
+READER_OBJECTS := $(call objects,src/reader/*.c)
 DAEMON_OBJECTS := $(call objects,src/daemon/*.c)
 CLI_OBJECTS := $(call objects,src/cli/*.c)
 BINDING_OBJECTS := $(call objects,src/python/*.c)
+READER_BINDING_OBJECTS := $(call objects,src/python/reader/*.c)
 CORE_OBJECTS := $(filter-out $(DAEMON_OBJECTS) $(CLI_OBJECTS) $(BINDING_OBJECTS), \
 	$(call objects,src/*/*.c))
-PYTHON_PACKAGE := $(BUILD)/python/steprelay/_native.so \
+PYTHON_PACKAGE := $(addprefix $(BUILD)/python/steprelay/,_native.so _reader.so) \
 	$(patsubst src/%,$(BUILD)/%,$(wildcard $(addprefix src/python/steprelay/,*.py *.pyi py.typed)))
 
 .PHONY: all python clean help
-all: $(addprefix $(BUILD)/,steprelayd steprelay libsteprelay.so libsteprelay.a) ## Build the daemon, the CLI and the library
+all: $(addprefix $(BUILD)/,steprelayd steprelay $(LIBRARIES:%=lib%.so) $(LIBRARIES:%=lib%.a)) ## Build the daemon, the CLI and the libraries
 
 python: $(PYTHON_PACKAGE) ## Build the Python package in place, for PYTHONPATH=build/python
 
 $(BUILD)/obj/%.o: %.c | $(AFTER_DEPS)
 	$(call step,CC) $(COMPILE) -MMD -MP -c $< -o $@
 
-$(BINDING_OBJECTS): INCLUDES = $(PYTHON_INCLUDES)
+$(BINDING_OBJECTS) $(READER_BINDING_OBJECTS): INCLUDES = $(PYTHON_INCLUDES)
 
 # Names a missing library before the compiler stumbles on its header.
 $(filter-out $(CLIENT_OBJECTS),$(CORE_OBJECTS) $(DAEMON_OBJECTS) $(CLI_OBJECTS)): | $(BUILD)/packages.ok
@@ -81,19 +87,26 @@ $(BUILD)/steprelayd: $(DAEMON_OBJECTS) $(BUILD)/core.a
 $(BUILD)/steprelay: $(CLI_OBJECTS) $(BUILD)/core.a
 	$(call step,LINK) $(LINK) $^ $(LIBS) -o $@
 
-$(BUILD)/libsteprelay.so: $(CLIENT_OBJECTS)
-	$(call step,LINK) $(LINK) -shared -Wl,-soname,$(SONAME) $^ -o $@
-	@ln -sf $(@F) $(@D)/$(SONAME)
+$(BUILD)/libsteprelay.so $(BUILD)/obj/steprelay.o: $(CLIENT_OBJECTS)
+$(BUILD)/libsteprelay-reader.so $(BUILD)/obj/steprelay-reader.o: $(READER_OBJECTS) $(BUILD)/core.a
+$(BUILD)/libsteprelay-reader.so: NEEDS = $(READER_LIBS)
+
+$(LIBRARIES:%=$(BUILD)/lib%.so):
+	$(call step,LINK) $(LINK) -shared -Wl,-soname,$(@F).$(SOVERSION) $^ $(NEEDS) -o $@
+	@ln -sf $(@F) $@.$(SOVERSION)
 
 # One object with the internal names made local, so that they cannot clash with a program's.
-$(BUILD)/obj/steprelay.o: $(CLIENT_OBJECTS)
+$(LIBRARIES:%=$(BUILD)/obj/%.o):
 	$(call step,LINK) $(LD) -r $^ -o $@ && objcopy --localize-hidden $@
 
-$(BUILD)/libsteprelay.a: $(BUILD)/obj/steprelay.o
+$(LIBRARIES:%=$(BUILD)/lib%.a): $(BUILD)/lib%.a: $(BUILD)/obj/%.o
 	$(call step,AR) rm -f $@ && $(AR) rcs $@ $^
 
 $(BUILD)/python/steprelay/_native.so: $(BINDING_OBJECTS) $(CLIENT_OBJECTS)
 	$(call step,LINK) $(LINK) -shared $^ -o $@
+
+$(BUILD)/python/steprelay/_reader.so: $(READER_BINDING_OBJECTS) $(READER_OBJECTS) $(BUILD)/core.a
+	$(call step,LINK) $(LINK) -shared $^ $(READER_LIBS) -o $@
 
 $(BUILD)/python/steprelay/%: src/python/steprelay/%
 	@mkdir -p $(@D) && ln -sfr $< $@

@@ -5,7 +5,6 @@ LIBDIR ?= $(PREFIX)/lib
 
 TO_PREFIX = $(DESTDIR)$(PREFIX)
 TO_LIBDIR = $(DESTDIR)$(LIBDIR)
-LIBRARY_FILE := libsteprelay.so.$(VERSION)
 MAN_PAGES := $(notdir $(wildcard docs/man/*.[1-8]))
 man_path = share/man/man$(subst .,,$(suffix $(1)))/$(1)
 
@@ -20,10 +19,10 @@ PREFIX_FILES := \
 	644:systemd/steprelay.service:lib/systemd/system/steprelay.service \
 	644:systemd/steprelay.socket:lib/systemd/system/steprelay.socket \
 	644:systemd/steprelay.sysusers:lib/sysusers.d/steprelay.conf
-LIBDIR_FILES := \
-	644:$(BUILD)/libsteprelay.so:$(LIBRARY_FILE) \
-	644:$(BUILD)/libsteprelay.a:libsteprelay.a \
-	644:conf/steprelay.pc.in:pkgconfig/steprelay.pc
+LIBDIR_FILES := $(foreach name,$(LIBRARIES), \
+	644:$(BUILD)/lib$(name).so:lib$(name).so.$(VERSION) \
+	644:$(BUILD)/lib$(name).a:lib$(name).a \
+	644:conf/$(name).pc.in:pkgconfig/$(name).pc)
 
 field = $(word $(1),$(subst :, ,$(2)))
 install_files = $(foreach file,$(2), \
@@ -35,10 +34,11 @@ remove_files = rm -f $(foreach file,$(2),"$(1)/$(call field,3,$(file))")
 install: all ## Install under PREFIX (/usr/local), or under DESTDIR for packaging
 	@set -e; $(call install_files,$(TO_PREFIX),$(PREFIX_FILES))
 	@set -e; $(call install_files,$(TO_LIBDIR),$(LIBDIR_FILES))
-	@ln -sf $(LIBRARY_FILE) "$(TO_LIBDIR)/$(SONAME)"
-	@ln -sf $(SONAME) "$(TO_LIBDIR)/libsteprelay.so"
+	@set -e; for library in $(LIBRARIES:%=lib%.so); do \
+		ln -sf $$library.$(VERSION) "$(TO_LIBDIR)/$$library.$(SOVERSION)"; \
+		ln -sf $$library.$(SOVERSION) "$(TO_LIBDIR)/$$library"; done
 	@sed -i -e 's|@PREFIX@|$(PREFIX)|' -e 's|@LIBDIR@|$(LIBDIR)|' -e 's|@VERSION@|$(VERSION)|' \
-		"$(TO_LIBDIR)/pkgconfig/steprelay.pc"
+		$(foreach name,$(LIBRARIES),"$(TO_LIBDIR)/pkgconfig/$(name).pc")
 	@sed -i 's|/usr/bin/steprelay|$(PREFIX)/bin/steprelay|' \
 		"$(TO_PREFIX)/lib/systemd/system/steprelay.service"
 	@$(REFRESH_LOADER)
@@ -47,7 +47,7 @@ install: all ## Install under PREFIX (/usr/local), or under DESTDIR for packagin
 uninstall: ## Remove what `make install` put there
 	@$(call remove_files,$(TO_PREFIX),$(PREFIX_FILES))
 	@$(call remove_files,$(TO_LIBDIR),$(LIBDIR_FILES))
-	@rm -f "$(TO_LIBDIR)/$(SONAME)" "$(TO_LIBDIR)/libsteprelay.so"
+	@rm -f $(foreach link,$(LIBRARIES:%=lib%.so),"$(TO_LIBDIR)/$(link)" "$(TO_LIBDIR)/$(link).$(SOVERSION)")
 	@for folder in "$(TO_PREFIX)/include/steprelay" "$(TO_PREFIX)/share/steprelay"; do \
 		[ ! -d "$$folder" ] || rmdir --ignore-fail-on-non-empty "$$folder"; done
 	@$(REFRESH_LOADER)

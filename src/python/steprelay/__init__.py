@@ -1,9 +1,11 @@
-"""Push incremental model updates to the steprelay daemon, at the cost of one copy."""
+"""Push incremental model updates to the steprelay daemon, at the cost of one copy, and read them
+back from its sinks."""
 
 import importlib as _importlib
 
 from ._entries import Room, Rows, Tensor
 from ._errors import Error, Gap, Refused, Superseded, Timeout
+from ._follow import Position, Reader, Update, follow
 from ._native import version as __version__
 from ._placement import placement
 from ._relay import Relay, connect, new_run
@@ -11,6 +13,8 @@ from ._relay import Relay, connect, new_run
 __all__ = [
     "Error",
     "Gap",
+    "Position",
+    "Reader",
     "Refused",
     "Relay",
     "Room",
@@ -18,8 +22,10 @@ __all__ = [
     "Superseded",
     "Tensor",
     "Timeout",
+    "Update",
     "__version__",
     "connect",
+    "follow",
     "new_run",
     "placement",
 ]

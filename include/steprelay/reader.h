@@ -1,0 +1,138 @@
+/* libsteprelay-reader: reads a sink back, as whole updates in order. The manual's page on reading
+ * has examples. It needs no daemon, and a program that only reads need not link libsteprelay.
+ *
+ * A call that can fail returns false or NULL, and fills `error` unless that is NULL. One thread at
+ * a time may use a reader. The library keeps no pointer that it is given, except
+ * `interrupt_context`. It prints nothing, and starts threads only for a Kafka source. In a forked
+ * child, calls on the parent's reader fail and closing it does nothing; updates stay valid. */
+#ifndef STEPRELAY_READER_H
+#define STEPRELAY_READER_H
+
+#include <steprelay/steprelay.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define STEPRELAY_EVERY_TABLE INT64_C(-1)
+
+/* What a frame that EasyRec itself wrote does not say of a table. */
+struct steprelay_table {
+    int64_t id;                   /* or STEPRELAY_EVERY_TABLE, for what the others do not give */
+    size_t width;                 /* values in a row; 0: not given */
+    enum steprelay_type key_type; /* 0: not given, and in the end int64 */
+};
+
+struct steprelay_property {
+    const char *key;
+    const char *value;
+};
+
+/* A sink, and how to read it. Always start from STEPRELAY_SOURCE_INIT. */
+struct steprelay_source {
+    size_t size;
+    const char *location; /* a path, or kafka://host:port[,host:port]/topic[?partition=N] */
+    const struct steprelay_table *tables;
+    size_t table_count;
+    const struct steprelay_property *kafka; /* librdkafka's properties */
+    size_t kafka_count;
+    /* If set, it is asked about ten times a second during a wait. True ends the call with
+     * STEPRELAY_INTERRUPTED. It must not use the reader. */
+    bool (*interrupted)(void *context);
+    void *interrupt_context;
+};
+
+/* Where an update stands in its stream's history. Zeros are no position. */
+struct steprelay_position {
+    uint64_t run;
+    uint64_t sequence;
+};
+
+/* Always start from STEPRELAY_FOLLOW_OPTIONS_INIT. Without `position`, `after_step` or
+ * `from_oldest`, reading begins at the first update that was ever written. */
+struct steprelay_follow_options {
+    size_t size;
+    /* Begin after this update. It overrides the three fields that follow. */
+    struct steprelay_position position;
+    /* Begin after this checkpoint: its run's updates up to the step are left out, as are earlier
+     * runs'. All that later runs wrote is given, whatever its step. */
+    int64_t after_step;
+    uint64_t after_run; /* the checkpoint's run; 0: the earliest that reached the step */
+    bool from_oldest;   /* begin at the oldest update that is still there */
+    bool wait;          /* for more updates, and for a source that does not exist yet */
+    unsigned kinds;     /* bits 1 << enum steprelay_kind; 0: all */
+    /* The seconds that one call may wait. The usual is no limit with `wait`, and 60 without. */
+    double timeout;
+};
+
+/* clang-format off */
+#define STEPRELAY_SOURCE_INIT(location) \
+    {sizeof(struct steprelay_source), (location), NULL, 0, NULL, 0, NULL, NULL}
+#define STEPRELAY_FOLLOW_OPTIONS_INIT \
+    {sizeof(struct steprelay_follow_options), {0, 0}, STEPRELAY_NO_STEP, 0, false, true, 0, \
+     STEPRELAY_USUAL_TIMEOUT}
+/* clang-format on */
+
+/* Later releases add fields at the end of the next two structs, which only the library makes. */
+
+/* One table's rows and deletes, or one tensor. Its arrays are in C order and aligned to their
+ * elements, and the caller may write to them. */
+struct steprelay_entry {
+    int64_t id;
+    const char *name;             /* NULL if it has none */
+    enum steprelay_type key_type; /* 0 for a tensor */
+    enum steprelay_type value_type;
+    size_t dimensions;
+    const size_t *shape; /* a table's is {rows, width} */
+    void *keys;
+    void *values;
+    void *deleted; /* keys */
+    size_t deleted_count;
+};
+
+/* To apply one, first remove every entry's deleted keys, and then write the rows in order. Several
+ * entries may have one id. */
+struct steprelay_update {
+    enum steprelay_kind kind;
+    int64_t step;
+    struct steprelay_position position; /* its run is 0 if no relay wrote it */
+    bool new_run;       /* its run is not that of the update before, or of the starting point */
+    int64_t start_step; /* the checkpoint that its run began from, or STEPRELAY_NO_STEP */
+    uint64_t start_run; /* that checkpoint's run, or 0 */
+    uint64_t pushed_at; /* in microseconds of Unix time, or 0 */
+    const char *config; /* of a state update: JSON. Else NULL */
+    size_t entry_count;
+    const struct steprelay_entry *const *entries;
+};
+
+struct steprelay_reader;
+
+/* It does not wait, so a missing source shows in the first steprelay_next. `options` may be NULL.
+ */
+STEPRELAY_API struct steprelay_reader *
+steprelay_follow(const struct steprelay_source *source,
+                 const struct steprelay_follow_options *options, struct steprelay_error *error);
+
+/* `*update` is the caller's to release. It is NULL on failure, and without `wait` once there is no
+ * more. After STEPRELAY_TIMEOUT, STEPRELAY_INTERRUPTED or STEPRELAY_FAILED, the next call goes on
+ * where this one stopped. No failure ever passes over an update. */
+STEPRELAY_API bool steprelay_next(struct steprelay_reader *reader, struct steprelay_update **update,
+                                  struct steprelay_error *error);
+/* An update outlives its reader. Any thread may release it. Takes NULL too. */
+STEPRELAY_API void steprelay_release(struct steprelay_update *update);
+
+/* Whether the source has nothing more now. It looks ahead for up to a second, and is false if it
+ * cannot tell. What it finds, an update or a failure, is left for steprelay_next. */
+STEPRELAY_API bool steprelay_caught_up(struct steprelay_reader *reader);
+/* Whether a steprelay_next is waiting at the source's end, or the last look found that end. Any
+ * thread may ask, also during another call. */
+STEPRELAY_API bool steprelay_at_end(const struct steprelay_reader *reader);
+
+/* Frees `reader`, which may be NULL. */
+STEPRELAY_API void steprelay_unfollow(struct steprelay_reader *reader);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

@@ -1,0 +1,36 @@
+/* What the files of steprelay._reader share. The GIL is held unless a comment says otherwise. */
+#pragma once
+
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+
+#include "steprelay/reader.h"
+
+/* Always NULL. A signal handler's exception stays in place of the error. */
+PyObject *binding_raise(const struct steprelay_error *error);
+
+/* A library call without the GIL, during which signal handlers still run. */
+struct unlocked_call {
+    PyThreadState *thread;
+    uint64_t next_check;
+    bool cancelled; /* another thread or a handler may set it, to interrupt the call */
+    bool raised;
+};
+
+void unlocked_call_begin(struct unlocked_call *call);
+/* False if a signal handler raised. */
+bool unlocked_call_end(struct unlocked_call *call);
+
+/* Reads what steprelay._source.plain gave, and borrows its strings. Waits on the source obey
+ * `call`. Release it also after a failure. */
+bool binding_source_read(struct steprelay_source *source, PyObject *plain,
+                         struct unlocked_call *call);
+void binding_source_release(struct steprelay_source *source);
+
+/* A writable buffer over memory that `owner` keeps alive. */
+PyObject *binding_memory(PyObject *owner, void *data, size_t size);
+/* Takes `update`, also on failure, and gives the tuple that steprelay._follow reads. */
+PyObject *binding_update(struct steprelay_update *update);
+bool binding_memory_prepare(void);
+
+extern PyType_Spec follower_spec;

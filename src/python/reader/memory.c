@@ -1,0 +1,110 @@
+/* An update's arrays as buffers for numpy. The update is released with the last of them. */
+#include "python/reader/binding.h"
+
+#include "update/update.h"
+
+struct memory {
+    PyObject head;
+    PyObject *owner;
+    void *data;
+    size_t size;
+};
+
+static PyTypeObject *memory_type;
+
+static int memory_lend(PyObject *object, Py_buffer *view, int flags)
+{
+    struct memory *self = (struct memory *)object;
+    return PyBuffer_FillInfo(view, object, self->data, (Py_ssize_t)self->size, false, flags);
+}
+
+static void memory_dealloc(PyObject *object)
+{
+    PyTypeObject *type = Py_TYPE(object);
+    Py_XDECREF(((struct memory *)object)->owner);
+    type->tp_free(object);
+    Py_DECREF(type);
+}
+
+bool binding_memory_prepare(void)
+{
+    static PyType_Slot slots[] = {{Py_tp_dealloc, memory_dealloc}, {0}};
+    static PyType_Spec spec = {"steprelay._reader.Memory", sizeof(struct memory), 0,
+                               Py_TPFLAGS_DEFAULT, slots};
+    memory_type = (PyTypeObject *)PyType_FromSpec(&spec);
+    /* A spec can name this slot only from Python 3.9 on. */
+    if (memory_type)
+        memory_type->tp_as_buffer->bf_getbuffer = memory_lend;
+    return memory_type != NULL;
+}
+
+PyObject *binding_memory(PyObject *owner, void *data, size_t size)
+{
+    struct memory *self = (struct memory *)memory_type->tp_alloc(memory_type, 0);
+    if (!self)
+        return NULL;
+    Py_INCREF(owner);
+    self->owner = owner;
+    self->data = data;
+    self->size = size;
+    return &self->head;
+}
+
+static size_t bytes_of(enum steprelay_type type, size_t count)
+{
+    return count * type_size((enum element_type)type);
+}
+
+static PyObject *entry_tuple(PyObject *owner, const struct steprelay_entry *entry)
+{
+    size_t elements = 1;
+    PyObject *shape = PyTuple_New((Py_ssize_t)entry->dimensions);
+    for (size_t i = 0; shape && i < entry->dimensions; i++) {
+        PyObject *length = PyLong_FromSize_t(entry->shape[i]);
+        elements *= entry->shape[i];
+        if (length)
+            PyTuple_SET_ITEM(shape, (Py_ssize_t)i, length);
+        else
+            Py_CLEAR(shape);
+    }
+    if (!shape)
+        return NULL;
+    long long id = entry->id;
+    PyObject *values = binding_memory(owner, entry->values, bytes_of(entry->value_type, elements));
+    if (!entry->key_type)
+        return Py_BuildValue("LzNiN", id, entry->name, shape, entry->value_type, values);
+    size_t deleted_bytes = bytes_of(entry->key_type, entry->deleted_count);
+    return Py_BuildValue(
+        "LzNiNiNN", id, entry->name, shape, entry->value_type, values, entry->key_type,
+        binding_memory(owner, entry->keys, bytes_of(entry->key_type, entry->shape[0])),
+        deleted_bytes ? binding_memory(owner, entry->deleted, deleted_bytes) : Py_BuildValue(""));
+}
+
+static void release_update(PyObject *capsule)
+{
+    steprelay_release(PyCapsule_GetPointer(capsule, NULL));
+}
+
+PyObject *binding_update(struct steprelay_update *update)
+{
+    PyObject *owner = PyCapsule_New(update, NULL, release_update);
+    if (!owner) {
+        steprelay_release(update);
+        return NULL;
+    }
+    PyObject *entries = PyList_New((Py_ssize_t)update->entry_count);
+    for (size_t i = 0; entries && i < update->entry_count; i++) {
+        PyObject *entry = entry_tuple(owner, update->entries[i]);
+        if (entry)
+            PyList_SET_ITEM(entries, (Py_ssize_t)i, entry);
+        else
+            Py_CLEAR(entries);
+    }
+    PyObject *result = Py_BuildValue(
+        "iLKKiLKKzN", update->kind, (long long)update->step,
+        (unsigned long long)update->position.run, (unsigned long long)update->position.sequence,
+        update->new_run, (long long)update->start_step, (unsigned long long)update->start_run,
+        (unsigned long long)update->pushed_at, update->config, entries);
+    Py_DECREF(owner);
+    return result;
+}

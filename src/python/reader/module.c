@@ -1,0 +1,120 @@
+/* steprelay._reader: libsteprelay-reader for Python. The package has checked the arguments. */
+#include "python/reader/binding.h"
+
+#include "base/clock.h"
+
+/* Taking the GIL can cost a switch interval, and the library may ask for every block it reads. */
+#define SIGNAL_CHECK_INTERVAL (50 * MILLISECOND)
+
+static PyObject *make_error;
+
+PyObject *binding_raise(const struct steprelay_error *error)
+{
+    if (PyErr_Occurred())
+        return NULL;
+    PyObject *exception =
+        PyObject_CallFunction(make_error, "iys[]", error->code, error->message, error->reason);
+    if (exception) {
+        PyErr_SetObject((PyObject *)Py_TYPE(exception), exception);
+        Py_DECREF(exception);
+    }
+    return NULL;
+}
+
+void unlocked_call_begin(struct unlocked_call *call)
+{
+    call->raised = false;
+    call->next_check = clock_steady() + SIGNAL_CHECK_INTERVAL;
+    call->thread = PyEval_SaveThread();
+}
+
+bool unlocked_call_end(struct unlocked_call *call)
+{
+    PyEval_RestoreThread(call->thread);
+    return !call->raised && PyErr_CheckSignals() == 0;
+}
+
+/* Runs without the GIL. */
+static bool is_interrupted(void *context)
+{
+    struct unlocked_call *call = context;
+    uint64_t now = clock_steady();
+    if (call->raised || now < call->next_check)
+        return call->raised;
+    call->raised = !unlocked_call_end(call);
+    bool interrupted = call->raised || call->cancelled;
+    call->next_check = interrupted ? 0 : now + SIGNAL_CHECK_INTERVAL;
+    call->thread = PyEval_SaveThread();
+    return interrupted;
+}
+
+bool binding_source_read(struct steprelay_source *source, PyObject *plain,
+                         struct unlocked_call *call)
+{
+    PyObject *given_tables;
+    PyObject *given_properties;
+    *source = (struct steprelay_source)STEPRELAY_SOURCE_INIT(NULL);
+    source->interrupted = is_interrupted;
+    source->interrupt_context = call;
+    if (!PyArg_ParseTuple(plain, "yO!O!", &source->location, &PyTuple_Type, &given_tables,
+                          &PyTuple_Type, &given_properties))
+        return false;
+    source->table_count = (size_t)PyTuple_GET_SIZE(given_tables);
+    source->kafka_count = (size_t)PyTuple_GET_SIZE(given_properties);
+    struct steprelay_table *tables = PyMem_Calloc(source->table_count, sizeof *tables);
+    struct steprelay_property *properties = PyMem_Calloc(source->kafka_count, sizeof *properties);
+    source->tables = tables;
+    source->kafka = properties;
+    if (!tables || !properties)
+        return PyErr_NoMemory();
+    for (size_t i = 0; i < source->table_count; i++) {
+        long long id, width;
+        int key_type;
+        if (!PyArg_ParseTuple(PyTuple_GET_ITEM(given_tables, i), "LLi", &id, &width, &key_type))
+            return false;
+        tables[i] = (struct steprelay_table){id, (size_t)width, (enum steprelay_type)key_type};
+    }
+    for (size_t i = 0; i < source->kafka_count; i++)
+        if (!PyArg_ParseTuple(PyTuple_GET_ITEM(given_properties, i), "ss", &properties[i].key,
+                              &properties[i].value))
+            return false;
+    return true;
+}
+
+void binding_source_release(struct steprelay_source *source)
+{
+    PyMem_Free((void *)source->tables);
+    PyMem_Free((void *)source->kafka);
+}
+
+static PyMethodDef functions[] = {
+    {0},
+};
+
+static struct PyModuleDef definition = {
+    PyModuleDef_HEAD_INIT,
+    .m_name = "steprelay._reader",
+    .m_size = -1,
+    .m_methods = functions,
+};
+
+/* Before Python 3.9, PyMODINIT_FUNC does not export. */
+STEPRELAY_API PyObject *PyInit__reader(void);
+
+PyObject *PyInit__reader(void)
+{
+    PyObject *errors = PyImport_ImportModule("steprelay._errors");
+    if (!errors)
+        return NULL;
+    make_error = PyObject_GetAttrString(errors, "from_library");
+    Py_DECREF(errors);
+    PyObject *module = make_error && binding_memory_prepare() ? PyModule_Create(&definition) : NULL;
+    if (!module)
+        return NULL;
+    PyObject *type = PyType_FromSpec(&follower_spec);
+    if (!type || PyModule_AddObject(module, "Follower", type) != 0) {
+        Py_XDECREF(type);
+        Py_CLEAR(module);
+    }
+    return module;
+}

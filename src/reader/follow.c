@@ -1,0 +1,133 @@
+/* The public calls on a reader. */
+#include <inttypes.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "base/alloc.h"
+#include "base/clock.h"
+#include "client/public.h"
+#include "reader/handout.h"
+#include "reader/source.h"
+#include "reader/subscription.h"
+
+struct steprelay_reader {
+    pid_t process;
+    struct source source;
+    struct subscription subscription;
+    uint64_t run; /* of the update given last, or of the starting point */
+};
+
+static bool import_start(const struct steprelay_follow_options *options, struct lane_start *start,
+                         struct error *error)
+{
+    struct position after = {options->position.run, options->position.sequence};
+    *start = (struct lane_start){.after = after, .after_step = NO_STEP};
+    if (after.run >= RUN_MAX || (after.run != 0 && after.sequence == 0))
+        return failure(error, ERROR_INVALID,
+                       "no update has the position (%" PRIu64 ", %" PRIu64 "); give one that a "
+                       "reader gave",
+                       after.run, after.sequence);
+    if (options->after_step < NO_STEP)
+        return failure(error, ERROR_INVALID, "after_step is %" PRId64 "; give 0 or more",
+                       options->after_step);
+    if (options->after_run != 0 && options->after_step == NO_STEP)
+        return failure(error, ERROR_INVALID,
+                       "after_run names a checkpoint's run, so give its step as after_step too");
+    if (options->from_oldest && options->after_step != NO_STEP)
+        return failure(error, ERROR_INVALID,
+                       "from_oldest and after_step both say where to begin; give one of them");
+    if (after.sequence == 0)
+        *start = (struct lane_start){.after_step = options->after_step,
+                                     .after_run = options->after_run,
+                                     .from_oldest = options->from_oldest};
+    return true;
+}
+
+static bool open_reader(struct steprelay_reader *reader, const struct steprelay_source *source,
+                        const struct steprelay_follow_options *given, struct error *error)
+{
+    struct steprelay_follow_options options = STEPRELAY_FOLLOW_OPTIONS_INIT;
+    struct lane_start start;
+    if ((given && !sized_copy(&options, sizeof options, sizeof options, given, given->size,
+                              "steprelay_follow_options", error)) ||
+        (options.timeout != STEPRELAY_USUAL_TIMEOUT && !timeout_check(options.timeout, error)) ||
+        !import_start(&options, &start, error) || !source_import(&reader->source, source, error))
+        return false;
+    if (options.kinds >> KIND_COUNT)
+        return failure(error, ERROR_INVALID,
+                       "kinds has a bit that is no kind; use 1 << STEPRELAY_SPARSE and the like");
+    reader->run = start.after.run ? start.after.run : start.after_run;
+    struct subscription_terms terms = {options.wait, options.kinds, options.timeout, NULL};
+    return subscription_open(&reader->subscription, &reader->source, &start, terms, error);
+}
+
+struct steprelay_reader *steprelay_follow(const struct steprelay_source *source,
+                                          const struct steprelay_follow_options *options,
+                                          struct steprelay_error *error)
+{
+    struct error cause;
+    struct steprelay_reader *reader = alloc_zeroed(1, sizeof *reader);
+    reader->process = getpid();
+    if (open_reader(reader, source, options, &cause))
+        return reader;
+    steprelay_unfollow(reader);
+    error_publish(&cause, error);
+    return NULL;
+}
+
+/* librdkafka's threads do not exist in a child, and may have held its locks. */
+static bool is_inherited(const struct steprelay_reader *reader)
+{
+    return reader->process != getpid();
+}
+
+static bool next(struct steprelay_reader *reader, struct steprelay_update **update,
+                 struct error *error)
+{
+    struct subscription *subscription = &reader->subscription;
+    if (is_inherited(reader))
+        return failure(error, ERROR_SYSTEM,
+                       "this reader was opened before a fork, and only the parent can use it; "
+                       "follow anew in the child, from the last position");
+    if (!subscription_await(subscription, error))
+        return false;
+    if (!subscription->ahead)
+        return true;
+    *update = handout_create(subscription->ahead, error);
+    if (!*update)
+        return false;
+    (void)subscription_take(subscription);
+    (*update)->new_run = (*update)->position.run != reader->run;
+    reader->run = (*update)->position.run;
+    return true;
+}
+
+bool steprelay_next(struct steprelay_reader *reader, struct steprelay_update **update,
+                    struct steprelay_error *error)
+{
+    struct error cause;
+    *update = NULL;
+    if (next(reader, update, &cause))
+        return true;
+    error_publish(&cause, error);
+    return false;
+}
+
+bool steprelay_caught_up(struct steprelay_reader *reader)
+{
+    return !is_inherited(reader) && subscription_caught_up(&reader->subscription, SECOND);
+}
+
+bool steprelay_at_end(const struct steprelay_reader *reader)
+{
+    return reader->subscription.at_end;
+}
+
+void steprelay_unfollow(struct steprelay_reader *reader)
+{
+    if (!reader || is_inherited(reader))
+        return;
+    subscription_close(&reader->subscription);
+    source_free(&reader->source);
+    free(reader);
+}
