@@ -4,14 +4,28 @@
 #include "base/text.h"
 #include "cli/verify.h"
 #include "journal/cursor.h"
-#include "journal/reader.h"
+#include "journal/joint.h"
 #include "journal/recover.h"
 
 struct check {
     struct journal_map map;
+    struct joint joint;
     struct findings *findings;
-    uint64_t first_sequence; /* given out before the oldest record */
+    uint64_t first_sequence; /* the newest of those that are gone */
 };
+
+static void note_waiting(const char *directory, const struct memory *memory)
+{
+    const struct assembled *awaited = assembly_awaited(&memory->assembly);
+    char missing[RANKS_TEXT_BYTES];
+    if (memory->end_cause[0])
+        report_note("run %" PRIu64 " in %s has ended: %s", memory->run.number, directory,
+                    memory->end_cause);
+    if (!awaited)
+        return;
+    assembled_print_ranks(awaited, false, missing);
+    report_note("sparse step %" PRId64 " in %s waits for %s", awaited->step, directory, missing);
+}
 
 static bool find_end(struct journal_map *map, struct error *error)
 {
@@ -27,6 +41,8 @@ static bool find_end(struct journal_map *map, struct error *error)
         report_note("%s has %" PRIu64 " bytes past its last whole record; none was acknowledged, "
                     "and the daemon cuts them off at its start",
                     newest.file.path, recovery.surplus_bytes);
+    if (found)
+        note_waiting(map->directory, &memory);
     memory_free(&memory);
     segment_free(&newest);
     return found;
@@ -47,10 +63,36 @@ static bool check_segment_headers(struct check *check, struct segment *segment, 
     return true;
 }
 
+/* Pieces go with their segments once no sink needs them, which may be before their join record. */
+static bool check_join(struct check *check, const struct reading *reading, struct error *error)
+{
+    const struct record_content *record = &reading->content;
+    uint64_t bytes = 0;
+    for (uint32_t i = 0; i < record->join.count; i++) {
+        if (record->join.pieces[i] < check->map.bases[0]) {
+            check->first_sequence = reading->sequence;
+            return true;
+        }
+    }
+    if (!joint_load(&check->joint, record, false, error)) {
+        if (error->kind != ERROR_DAMAGED)
+            return false;
+        report_fault(
+            check->findings, "%s step %" PRId64 ", with sequence %" PRIu64 ", lacks a piece: %s",
+            kind_name(record->update.kind), record->update.step, reading->sequence, error->text);
+        return true;
+    }
+    for (uint32_t i = 0; i < check->joint.count; i++)
+        bytes += update_payload_bytes(&check->joint.pieces[i]);
+    count_update(check->findings, bytes);
+    return true;
+}
+
 static bool read_all(struct check *check, struct journal_reader *reader, struct error *error)
 {
     struct reading *reading = &reader->reading;
     uint64_t sequence = 0;
+    bool has_pieces = false;
     for (uint64_t position = 0;; position = reading->end) {
         if (!reader_read(reader, position, error) || !reader_check_whole(reader, error))
             return false;
@@ -58,14 +100,20 @@ static bool read_all(struct check *check, struct journal_reader *reader, struct 
             return true;
         if (position == 0)
             check->first_sequence = sequence = reading->sequence_before;
-        if (reading->type == READING_UPDATE)
+        if (reading_is_join(reading) && !check_join(check, reading, error))
+            return false;
+        if (reading->type == READING_UPDATE && !reading_is_join(reading))
             count_update(check->findings, reading->header.payload_bytes);
         if (reading->type == READING_DAMAGE && reading->sequence > sequence)
             report_fault(check->findings,
                          "%s, which held the updates with sequence %" PRIu64 " to %" PRIu64,
                          reading->damage.text, sequence + 1, reading->sequence);
         else if (reading->type == READING_DAMAGE)
-            report_fault(check->findings, "%s, which held no update", reading->damage.text);
+            report_fault(check->findings, "%s, which held no update%s", reading->damage.text,
+                         has_pieces ? ", unless a rank's piece of one" : "");
+        has_pieces |=
+            reading->type == READING_PIECE ||
+            (reading->type == READING_RUN && reading->content.piece.placement.world_size > 1);
         sequence = reading->sequence;
     }
 }
@@ -98,11 +146,13 @@ bool verify_journal(const char *path, struct findings *findings, struct error *e
     struct journal_reader reader;
     map_init(&check.map, path);
     reader_init(&reader, &check.map);
+    joint_init(&check.joint, &check.map);
     bool finished =
         map_list_segments(&check.map, error) &&
         (check.map.count > 0 || failure(error, ERROR_INVALID, "%s is empty", path)) &&
         find_end(&check.map, error) && check_segment_headers(&check, &reader.segment, error) &&
         read_all(&check, &reader, error) && directory_list(path, visit_cursor, &check, error);
+    joint_free(&check.joint);
     reader_free(&reader);
     map_free(&check.map);
     return finished;

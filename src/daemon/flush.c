@@ -1,5 +1,6 @@
 #include "daemon/flush.h"
 
+#include <inttypes.h>
 #include <string.h>
 
 bool flush_begin(struct trainer *trainer, struct scanner body, struct error *error)
@@ -13,6 +14,7 @@ bool flush_begin(struct trainer *trainer, struct scanner body, struct error *err
             return false;
     trainer->flushing = true;
     trainer->flush_number = trainer->accepted_number;
+    trainer->flush_steps = trainer->stream->accepted.rank_steps[trainer->hello.placement.rank];
     trainer->flush_position = 0;
     trainer->told_cause[WAIT_SINKS][0] = '\0';
     return true;
@@ -27,12 +29,32 @@ static bool is_awaited(const struct flush *flush, const struct outlet *outlet)
     return flush->sink_count == 0 && (outlet->config->required || outlet->status.state == SINK_OK);
 }
 
+static bool steps_are_whole(const struct trainer *trainer, struct error *cause)
+{
+    const struct stream *stream = trainer->stream;
+    const struct assembled *awaited = assembly_awaited(&stream->accepted.assembly);
+    bool whole = true;
+    for (size_t kind = 0; kind < KIND_COUNT; kind++) {
+        int64_t waiting = stream->status.joins.waiting_from.of[kind];
+        whole &= waiting == NO_STEP || waiting > trainer->flush_steps.of[kind];
+    }
+    if (!whole && awaited) {
+        char missing[RANKS_TEXT_BYTES];
+        assembled_print_ranks(awaited, false, missing);
+        error_set(cause, ERROR_TIMEOUT, "sparse step %" PRId64 " waits for %s", awaited->step,
+                  missing);
+    }
+    return whole;
+}
+
 bool flush_is_done(struct trainer *trainer, struct error *cause)
 {
     const struct stream *stream = trainer->stream;
     cause->text[0] = '\0';
     if (trainer->durable_number < trainer->flush_number || !stream->config ||
-        trainer->connection->daemon->sinks_stopped)
+        trainer->connection->daemon->sinks_stopped || stream->accepted.end_cause[0])
+        return false;
+    if (trainer->flush_position == 0 && !steps_are_whole(trainer, cause))
         return false;
     if (trainer->flush_position == 0)
         trainer->flush_position = stream->status.end.position;

@@ -1,4 +1,4 @@
-/* A trainer's wait for its sinks. */
+/* A trainer's wait for the other ranks' pieces of its steps, and then for the sinks. */
 #pragma once
 
 #include "daemon/trainer.h"

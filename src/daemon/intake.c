@@ -2,9 +2,16 @@
 
 #include <fcntl.h>
 #include <inttypes.h>
+#include <string.h>
 
 #include "base/alloc.h"
 #include "base/clock.h"
+#include "daemon/pacing.h"
+
+/* A reader's position in a run across hosts holds the sparse step. */
+#define ACROSS_HOSTS_MAX_STEP INT64_C(100000000000)
+/* The loop does not know where a piece will lie, and any place but 0 counts as there. */
+#define SOME_POSITION 1
 
 bool intake_buffer(struct trainer *trainer, struct error *error)
 {
@@ -35,6 +42,42 @@ bool intake_buffer(struct trainer *trainer, struct error *error)
     return true;
 }
 
+static bool check_config(const struct update *update, struct error *error)
+{
+    if (update->kind != KIND_STATE)
+        return true;
+    const char *config = update->config ? update->config : "";
+    json_tokener *tokener = alloc_checked(json_tokener_new());
+    json_tokener_set_flags(tokener, JSON_TOKENER_STRICT);
+    json_object *parsed = json_tokener_parse_ex(tokener, config, (int)strlen(config) + 1);
+    const char *fault = json_tokener_error_desc(json_tokener_get_error(tokener));
+    bool is_object = json_object_is_type(parsed, json_type_object);
+    if (!is_object)
+        error_set(error, ERROR_INVALID,
+                  "state step %" PRId64 ": the config is not a JSON object (%s); give one, nested "
+                  "at most %d deep",
+                  update->step, parsed ? "it is another value" : fault, JSON_TOKENER_DEFAULT_DEPTH);
+    json_object_put(parsed);
+    json_tokener_free(tokener);
+    return is_object;
+}
+
+static bool check_run_rules(const struct trainer *trainer, const struct update *update,
+                            struct error *error)
+{
+    const struct placement *placement = &trainer->hello.placement;
+    if (placement->hosts > 1 && update->kind == KIND_SPARSE && update->step > ACROSS_HOSTS_MAX_STEP)
+        return failure(error, ERROR_STEP,
+                       "sparse step %" PRId64 " is above %" PRId64 ", the limit for a run across "
+                       "hosts; count steps, not time",
+                       update->step, ACROSS_HOSTS_MAX_STEP);
+    if (memory_check_piece(&trainer->stream->accepted, placement, update, error))
+        return true;
+    if (placement->world_size > 1 && error->kind != ERROR_RANKS)
+        error_add_context(error, "rank %" PRIu32, placement->rank);
+    return false;
+}
+
 static bool check_push(const struct trainer *trainer, const struct push *push,
                        const struct update *update, struct error *error)
 {
@@ -46,13 +89,7 @@ static bool check_push(const struct trainer *trainer, const struct push *push,
                        "push number %" PRIu64 " is not above %" PRIu64 "; count pushes upwards, "
                        "and resend only those after WELCOME's durable",
                        push->number, trainer->accepted_number);
-    for (uint32_t i = 0; i < update->entry_count; i++)
-        if (update->entries[i].full_width != 0)
-            return failure(error, ERROR_INVALID,
-                           "table %" PRId64 " is a column-wise shard; push whole rows",
-                           update->entries[i].id);
-    if (!welcome_admits(&terms, update, error) ||
-        !rules_check(&stream->accepted.rules, update, error))
+    if (!welcome_admits(&terms, update, error) || !check_config(update, error))
         return false;
     if (push->offset != PAYLOAD_INLINE &&
         (push->offset > trainer->buffer_bytes || size > trainer->buffer_bytes - push->offset))
@@ -60,20 +97,19 @@ static bool check_push(const struct trainer *trainer, const struct push *push,
                        "a payload of %" PRIu64 " bytes at offset %" PRIu64 " is outside the "
                        "buffer's %" PRIu64 " bytes; send a larger BUFFER first",
                        size, push->offset, trainer->buffer_bytes);
-    return true;
+    return check_run_rules(trainer, update, error);
 }
 
 static struct submission *describe(const struct trainer *trainer, const struct push *push,
                                    const struct update *update)
 {
     struct submission *submission = alloc_zeroed(1, sizeof *submission);
-    /* Sinks tell histories apart by it, so it never falls, also if the clock does. */
-    uint64_t pushed_at = max_u64(trainer->stream->accepted.pushed_at, clock_wall());
     *submission = (struct submission){
-        .item.type = ITEM_PIECE,
+        .item.type = RECORD_PIECE,
+        .item.waits = piece_waits(&trainer->hello.placement, update),
         .item.payload = {NULL, trainer->buffer_fd, push->offset, update_payload_bytes(update)},
         .piece = {trainer->stream->accepted.run, trainer->hello.placement, trainer->hello.client,
-                  push->number, pushed_at},
+                  push->number, clock_wall()},
         .kind = update->kind,
         .step = update->step,
         .entries = update->entry_count,
@@ -85,17 +121,72 @@ static struct submission *describe(const struct trainer *trainer, const struct p
     return submission;
 }
 
+/* A fault of the ranks together refuses all of them, and not this push alone. */
+static bool end_run_for(const struct trainer *trainer, const struct error *error)
+{
+    if (error->kind == ERROR_RANKS)
+        stream_end_run(trainer->stream, error);
+    return error->kind == ERROR_RANKS;
+}
+
 /* Only now does the update bind the run, since an inline payload may never have arrived. */
 static bool accept_update(struct trainer *trainer, struct submission *submission,
                           const struct update *update, struct error *error)
 {
-    if (!memory_add_piece(&trainer->stream->accepted, &submission->piece, update, error)) {
+    struct memory *accepted = &trainer->stream->accepted;
+    /* Sinks tell histories apart by it, so it never falls, also if the clock does. */
+    submission->piece.pushed_at = max_u64(submission->piece.pushed_at, accepted->pushed_at);
+    piece_restamp(&submission->item.body, submission->piece.pushed_at);
+    if (!memory_add_piece(accepted, &submission->piece, update, SOME_POSITION, error)) {
         submission_free(trainer->stream, submission);
         return false;
     }
+    while (accepted->assembly.ready > 0)
+        memory_note_join(accepted, accepted->assembly.updates[0].kind,
+                         accepted->assembly.updates[0].step);
     trainer->accepted_number = submission->piece.number;
     trainer_submit(trainer, submission);
     return true;
+}
+
+static enum pace judge(const struct trainer *trainer, const struct arrival *arrival,
+                       struct error *cause)
+{
+    return pacing_judge(trainer->stream, arrival, trainer->uses_reserve, cause);
+}
+
+static bool check_pace(struct trainer *trainer, const struct update *update, struct error *error)
+{
+    trainer->held = piece_arrival(&trainer->hello.placement, update);
+    enum pace pace = judge(trainer, &trainer->held, error);
+    trainer->is_held = pace == PACE_HOLD;
+    return pace != PACE_NEVER;
+}
+
+bool intake_keeps_pace(const struct trainer *trainer, struct error *cause)
+{
+    return !trainer->is_held || judge(trainer, &trainer->held, cause) != PACE_HOLD;
+}
+
+/* Whether a rank that the oldest step lacks is gone, with nothing of it left to read. */
+static bool step_is_lost(const struct stream *stream)
+{
+    const struct assembled *awaited = assembly_awaited(&stream->accepted.assembly);
+    for (uint32_t rank = 0; rank < awaited->count; rank++)
+        if (!awaited->pieces[rank] && !stream_find_trainer(stream, rank))
+            return true;
+    return false;
+}
+
+bool intake_is_held(struct trainer *trainer)
+{
+    struct error cause;
+    trainer->is_held = !intake_keeps_pace(trainer, &cause);
+    /* What is left could not be published anyway, and must not keep out a new run or a stop. */
+    if (trainer->is_held && (trainer->is_evicted || trainer->stream->daemon->stopping) &&
+        step_is_lost(trainer->stream))
+        connection_end(trainer->connection);
+    return trainer->is_held;
 }
 
 bool intake_push(struct trainer *trainer, struct scanner body, uint64_t *number,
@@ -108,14 +199,27 @@ bool intake_push(struct trainer *trainer, struct scanner body, uint64_t *number,
     *number = push.number;
     if (!descriptor_decode(push.descriptor, push.descriptor_bytes, &update, error))
         return false;
-    bool taken = check_push(trainer, &push, &update, error);
-    if (taken && push.offset == PAYLOAD_INLINE) {
+    bool taken = check_push(trainer, &push, &update, error) && check_pace(trainer, &update, error);
+    if (taken && !trainer->is_held && push.offset == PAYLOAD_INLINE) {
         trainer->upload = upload_begin(trainer->stream, describe(trainer, &push, &update), &update);
         return true;
     }
-    taken = taken && accept_update(trainer, describe(trainer, &push, &update), &update, error);
+    if (taken && !trainer->is_held)
+        taken = accept_update(trainer, describe(trainer, &push, &update), &update, error);
     update_free(&update);
-    return taken;
+    return taken || end_run_for(trainer, error);
+}
+
+/* Other ranks have pushed while the payload came in. */
+static bool accept_upload(struct trainer *trainer, struct upload *upload, struct error *error)
+{
+    struct submission *submission = upload->submission;
+    struct arrival arrival = piece_arrival(&trainer->hello.placement, &upload->update);
+    if (!check_run_rules(trainer, &upload->update, error) ||
+        judge(trainer, &arrival, error) == PACE_NEVER)
+        return end_run_for(trainer, error);
+    upload->submission = NULL;
+    return accept_update(trainer, submission, &upload->update, error);
 }
 
 enum upload_progress intake_inline_payload(struct trainer *trainer)
@@ -128,9 +232,8 @@ enum upload_progress intake_inline_payload(struct trainer *trainer)
         return progress;
     struct error error;
     uint64_t number = upload->submission->piece.number;
-    if (!accept_update(trainer, upload->submission, &upload->update, &error))
+    if (!accept_upload(trainer, upload, &error))
         connection_refuse(connection, number, &error);
-    upload->submission = NULL;
     (void)upload_abandon(&trainer->upload);
     return UPLOAD_WHOLE;
 }

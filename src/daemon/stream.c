@@ -29,12 +29,17 @@ struct notifier stream_notifier(struct stream *stream)
     return (struct notifier){wake, stream};
 }
 
-static struct journal_limits limits_of(const struct stream *stream)
+struct journal_limits stream_limits(const struct stream *stream)
 {
     const struct config *config = stream->daemon->config;
-    return (struct journal_limits){stream->config ? stream->config->max_bytes
-                                                  : config->journal.max_bytes,
-                                   config->journal.reserve_bytes};
+    struct journal_limits limits = {
+        .quota = stream->config ? stream->config->max_bytes : config->journal.max_bytes,
+        .reserve = config->journal.reserve_bytes,
+    };
+    for (size_t i = 0; i < stream->outlet_count; i++)
+        limits.formats |=
+            format_bit(stream->outlets[i]->config->format, stream->outlets[i]->config->zero_rows);
+    return limits;
 }
 
 struct stream *stream_create(struct daemon *daemon, const char *name)
@@ -48,13 +53,21 @@ struct stream *stream_create(struct daemon *daemon, const char *name)
     uv_async_init(daemon->loop, &stream->wake, on_wake);
     stream->wake.data = stream;
     stream->journal =
-        journal_create(name, stream->directory, limits_of(stream), stream_notifier(stream));
+        journal_create(name, stream->directory, stream_limits(stream), stream_notifier(stream));
     holds_set_keep_all(journal_get_holds(stream->journal), true);
     memory_init(&stream->accepted);
     stream->run = stream->accepted.run;
     memcpy(stream->last_step, stream->accepted.rules.last_step, sizeof stream->last_step);
     TAILQ_INSERT_TAIL(&daemon->streams, stream, link);
     return stream;
+}
+
+struct trainer *stream_find_trainer(const struct stream *stream, uint32_t rank)
+{
+    struct trainer *trainer = stream->trainer;
+    while (trainer && trainer->hello.placement.rank != rank)
+        trainer = trainer->next;
+    return trainer;
 }
 
 struct outlet *stream_find_outlet(const struct stream *stream, const char *name)
@@ -115,9 +128,9 @@ void stream_configure(struct stream *stream, struct stream_config *config)
     for (size_t i = 0; i < count; i++)
         stream->outlets[i] = outlets[i];
     stream->outlet_count = count;
-    journal_set_limits(stream->journal, limits_of(stream));
-    if (stream->trainer)
-        trainer_check_still_welcome(stream->trainer);
+    journal_set_limits(stream->journal, stream_limits(stream));
+    for (struct trainer *trainer = stream->trainer; trainer; trainer = trainer->next)
+        trainer_check_still_welcome(trainer);
     stream_refresh(stream);
 }
 
@@ -138,11 +151,27 @@ void submission_free(const struct stream *stream, struct submission *submission)
     free(submission);
 }
 
+void stream_end_run(struct stream *stream, const struct error *cause)
+{
+    struct submission *submission = alloc_zeroed(1, sizeof *submission);
+    submission->item.type = RECORD_END;
+    end_record_encode(cause->text, &submission->item.body);
+    memory_end_run(&stream->accepted, cause->text);
+    stream_submit(stream, submission);
+}
+
+bool stream_run_goes_on(const struct stream *stream, struct error *error)
+{
+    return !stream->has_ended ||
+           failure(error, ERROR_RANKS,
+                   "%s. That ended run %" PRIu64 " of stream %s: restore a checkpoint, and connect "
+                   "with start_step and a new run",
+                   stream->accepted.end_cause, stream->accepted.run.number, stream->name);
+}
+
 static void note_run(struct stream *stream, const struct run *run)
 {
     stream->run = *run;
-    for (size_t kind = 0; kind < KIND_COUNT; kind++)
-        stream->last_step[kind] = NO_STEP;
     log_event(LEVEL_INFO, "run_started", LOG_TEXT("stream", stream->name),
               LOG_INT("run", run->number), LOG_INT("start_step", run->start_step));
     /* A sink that another host has blocked may go on now. */
@@ -152,12 +181,18 @@ static void note_run(struct stream *stream, const struct run *run)
 
 static void note_piece(struct stream *stream, const struct submission *done)
 {
-    stream->last_step[done->kind] = done->step;
-    stream->totals.updates[done->kind]++;
-    stream->totals.empty_updates += done->is_empty;
+    bool is_update = done->item.sequence != 0;
+    stream->totals.updates[done->kind] += is_update;
+    stream->totals.empty_updates += is_update && done->is_empty;
     stream->totals.rows += done->rows;
     stream->totals.bytes += done->item.payload.size;
-    if (log_wants_updates())
+    if (log_wants_updates() && (!is_update || done->piece.placement.world_size > 1))
+        log_event(LEVEL_INFO, "piece_journalled", LOG_TEXT("stream", stream->name),
+                  LOG_TEXT("kind", kind_name(done->kind)), LOG_INT("step", done->step),
+                  LOG_INT("rank", done->piece.placement.rank), LOG_INT("entries", done->entries),
+                  LOG_INT("bytes", done->item.payload.size),
+                  LOG_SECONDS("latency", clock_wall_since(done->piece.pushed_at)));
+    else if (log_wants_updates())
         log_event(LEVEL_INFO, "journalled", LOG_TEXT("stream", stream->name),
                   LOG_TEXT("kind", kind_name(done->kind)), LOG_INT("step", done->step),
                   LOG_INT("sequence", done->item.sequence), LOG_INT("entries", done->entries),
@@ -171,13 +206,45 @@ static void take_in_durable(struct stream *stream, struct journal_item *next)
         struct submission *done = (struct submission *)next;
         next = next->next;
         stream->queued--;
-        if (done->item.type == ITEM_RUN)
+        if (done->item.type == RECORD_RUN)
             note_run(stream, &done->piece.run);
-        else
+        else if (done->item.type == RECORD_PIECE)
             note_piece(stream, done);
-        trainer_note_durable(done->trainer, done);
+        if (done->trainer)
+            trainer_note_durable(done->trainer, done);
         submission_free(stream, done);
     }
+}
+
+static void take_in_end(struct stream *stream, const char *cause)
+{
+    struct error reason;
+    stream->has_ended = true;
+    memory_end_run(&stream->accepted, cause);
+    /* The journal may have met an earlier fault than the loop did. */
+    text_copy(stream->accepted.end_cause, sizeof stream->accepted.end_cause, cause);
+    log_event(LEVEL_ERROR, "run_ended", LOG_TEXT("stream", stream->name),
+              LOG_INT("run", stream->accepted.run.number), LOG_TEXT("error", cause));
+    (void)stream_run_goes_on(stream, &reason);
+    for (struct trainer *trainer = stream->trainer; trainer; trainer = trainer->next)
+        connection_refuse(trainer->connection, 0, &reason);
+}
+
+static void take_in_joins(struct stream *stream)
+{
+    const struct join_status *joins = &stream->status.joins;
+    if (!stream->has_memory)
+        return;
+    for (size_t kind = 0; kind < KIND_COUNT; kind++)
+        stream->totals.updates[kind] +=
+            joins->totals.updates[kind] - stream->counted_joins.updates[kind];
+    stream->totals.empty_updates +=
+        joins->totals.empty_updates - stream->counted_joins.empty_updates;
+    stream->counted_joins = joins->totals;
+    if (joins->run == stream->run.number)
+        memcpy(stream->last_step, joins->last_step.of, sizeof stream->last_step);
+    if (joins->run == stream->accepted.run.number && joins->end_cause[0] && !stream->has_ended)
+        take_in_end(stream, joins->end_cause);
 }
 
 static void refresh_journal_status(struct stream *stream)
@@ -200,7 +267,6 @@ static void refresh_journal_status(struct stream *stream)
         stream->has_memory = true;
         journal_take_memory(stream->journal, &stream->accepted);
         stream->run = stream->accepted.run;
-        memcpy(stream->last_step, stream->accepted.rules.last_step, sizeof stream->last_step);
     }
 }
 
@@ -238,27 +304,29 @@ void stream_refresh(struct stream *stream)
     struct journal_item *durable = journal_collect(stream->journal);
     refresh_journal_status(stream);
     take_in_durable(stream, durable);
+    take_in_joins(stream);
     retirees_sweep(stream->daemon);
     for (size_t i = 0; i < stream->outlet_count; i++)
         outlet_refresh(stream->outlets[i]);
     if (stream->config)
         log_trouble(stream);
     count_waiting(stream);
-    if (stream->trainer)
-        trainer_advance(stream->trainer);
+    /* Advancing a trainer may free it, but no other. */
+    for (struct trainer *next, *trainer = stream->trainer; trainer; trainer = next) {
+        next = trainer->next;
+        trainer_advance(trainer);
+    }
+    ranks_refresh(stream);
 }
 
 struct welcome stream_terms(const struct stream *stream)
 {
-    struct welcome terms = {
+    struct journal_limits limits = stream_limits(stream);
+    return (struct welcome){
         .run = stream->accepted.run.number,
-        .max_update_bytes =
-            min_u64(stream->daemon->config->limits.max_update_bytes, limits_of(stream).quota),
+        .max_update_bytes = min_u64(stream->daemon->config->limits.max_update_bytes, limits.quota),
+        .formats = limits.formats,
     };
-    for (size_t i = 0; i < stream->outlet_count; i++)
-        terms.formats |=
-            format_bit(stream->outlets[i]->config->format, stream->outlets[i]->config->zero_rows);
-    return terms;
 }
 
 struct sink_list *stream_list_sinks(const struct stream *stream)
@@ -324,7 +392,7 @@ bool stream_takes_pushes(const struct stream *stream, struct error *cause)
         return failure(cause, ERROR_SYSTEM, "the journal of stream %s is failing: %s", stream->name,
                        stream->status.error.text);
     error_set(cause, ERROR_LIMIT, "the journal of stream %s is full (its quota, max_bytes, is %s)",
-              stream->name, size_show(limits_of(stream).quota, quota));
+              stream->name, size_show(stream_limits(stream).quota, quota));
     const struct outlet *slowest = slowest_required(stream);
     if (slowest) {
         struct error holdup;

@@ -2,14 +2,15 @@
 #pragma once
 
 #include "daemon/outlet.h"
+#include "daemon/ranks.h"
 #include "protocol/protocol.h"
 
 struct trainer;
 
-/* A run or a piece on its way into the journal. */
+/* A run, a piece or the end of a run, on its way into the journal. */
 struct submission {
     struct journal_item item; /* first: the journal hands this back */
-    struct trainer *trainer;  /* which outlives it */
+    struct trainer *trainer;  /* which outlives it; NULL for an end */
     struct piece piece;
     enum update_kind kind;
     int64_t step;
@@ -43,7 +44,10 @@ struct stream {
     struct run run;         /* this and the steps are what is durable */
     int64_t last_step[KIND_COUNT];
     uint32_t queued;
-    struct trainer *trainer;
+    struct trainer *trainer; /* the first of its writers, one for each rank */
+    struct rank_watch rank_watch;
+    struct join_totals counted_joins;
+    bool has_ended; /* the run, and that is durable */
     struct outlet *outlets[STREAM_MAX_SINKS];
     size_t outlet_count;
     struct stream_totals totals;
@@ -63,6 +67,13 @@ void stream_refresh(struct stream *stream);
 void stream_submit(struct stream *stream, struct submission *submission);
 void submission_free(const struct stream *stream, struct submission *submission);
 
+/* Gives up the steps that are not whole. Every rank is refused once that is durable. */
+void stream_end_run(struct stream *stream, const struct error *cause);
+/* False, with the error for its ranks, once the run has ended. */
+bool stream_run_goes_on(const struct stream *stream, struct error *error);
+
+struct trainer *stream_find_trainer(const struct stream *stream, uint32_t rank);
+struct journal_limits stream_limits(const struct stream *stream);
 struct outlet *stream_find_outlet(const struct stream *stream, const char *name);
 struct outlet *stream_require_outlet(const struct stream *stream, const char *name,
                                      struct error *error);

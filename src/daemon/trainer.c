@@ -11,11 +11,6 @@
 
 #define QUEUE_MAX_BYTES MIB
 
-static bool holds_stream(const struct trainer *trainer)
-{
-    return trainer->stream->trainer == trainer;
-}
-
 /* A spool file counts in full, so there is one at a time. */
 static uint64_t weight_of(const struct submission *submission)
 {
@@ -29,6 +24,9 @@ void trainer_submit(struct trainer *trainer, struct submission *submission)
 {
     submission->trainer = trainer;
     submission->item.may_use_reserve = trainer->uses_reserve;
+    /* Other ranks' pieces may stand before it in the queue. */
+    if (trainer->uses_reserve && trainer->stream->queued > trainer->queued)
+        journal_open_reserve(trainer->stream->journal);
     trainer->queued++;
     trainer->queued_bytes += weight_of(submission);
     stream_submit(trainer->stream, submission);
@@ -38,14 +36,14 @@ void trainer_note_durable(struct trainer *trainer, const struct submission *subm
 {
     trainer->queued--;
     trainer->queued_bytes -= weight_of(submission);
-    if (submission->item.type == ITEM_PIECE)
+    if (submission->item.type == RECORD_PIECE)
         trainer->durable_number = submission->piece.number;
 }
 
 /* A writer that is gone cannot wait for room, so what it left goes beyond the quota. */
 static void open_reserve(struct trainer *trainer)
 {
-    if (holds_stream(trainer) && !trainer->uses_reserve)
+    if (trainer->queued > 0 && !trainer->uses_reserve)
         journal_open_reserve(trainer->stream->journal);
     trainer->uses_reserve = true;
 }
@@ -59,10 +57,12 @@ static void welcome(struct trainer *trainer)
     trainer->welcomed = true;
     trainer->told_terms = terms;
     struct sink_list *sinks = stream_list_sinks(stream);
-    welcome_encode(&terms, &stream->accepted.rules, sinks, &trainer->connection->out);
+    struct rules rules = memory_rules_for(&stream->accepted, trainer->hello.placement.rank);
+    welcome_encode(&terms, &rules, sinks, &trainer->connection->out);
     free(sinks);
     log_event(LEVEL_INFO, "writer_connected", LOG_TEXT("stream", stream->name),
-              LOG_INT("run", terms.run), LOG_INT("pid", trainer->connection->peer.pid),
+              LOG_INT("run", terms.run), LOG_INT("rank", trainer->hello.placement.rank),
+              LOG_INT("pid", trainer->connection->peer.pid),
               LOG_INT("uid", trainer->connection->peer.uid));
 }
 
@@ -70,13 +70,14 @@ static void await_turn(struct trainer *trainer)
 {
     struct connection *connection = trainer->connection;
     struct error error;
-    if (!holds_stream(trainer)) {
+    if (!trainer->is_writer) {
         if (connection->stage != STAGE_OPEN)
             connection_end(connection); /* a run must not begin for a client that has left */
         else if (!admission_try(trainer, &error))
             connection_refuse(connection, 0, &error);
     }
-    if (holds_stream(trainer) && trainer->queued == 0)
+    /* Another rank may have begun the run. */
+    if (trainer->is_writer && trainer->stream->run.number == trainer->stream->accepted.run.number)
         welcome(trainer);
 }
 
@@ -112,6 +113,9 @@ static bool take_input(struct connection *connection)
     if (connection->stage == STAGE_DRAINING)
         open_reserve(trainer);
     while (connection->stage <= STAGE_DRAINING) {
+        /* Its refusal comes once the end is durable. */
+        if (trainer->stream->accepted.end_cause[0])
+            return false;
         if (trainer->upload) {
             enum upload_progress progress = intake_inline_payload(trainer);
             if (progress != UPLOAD_WHOLE)
@@ -122,12 +126,15 @@ static bool take_input(struct connection *connection)
         struct scanner body;
         struct error error;
         uint64_t number = 0;
-        if (!has_room(trainer))
+        size_t taken_before = connection->in_taken;
+        if (!has_room(trainer) || intake_is_held(trainer))
             return false;
         if (!connection_next_message(connection, &header, &body))
             break;
         if (!take_message(trainer, header.type, body, &number, &error))
             connection_refuse(connection, number, &error);
+        else if (trainer->is_held)
+            connection->in_taken = taken_before;
     }
     return true;
 }
@@ -165,7 +172,8 @@ static void speak(struct connection *connection)
     /* Opening is over in a moment, and nobody is welcomed before. */
     bool may_push =
         trainer->stream->status.state == JOURNAL_OPENING ||
-        (stream_takes_pushes(trainer->stream, &cause) && upload_is_moving(trainer->upload, &cause));
+        (stream_takes_pushes(trainer->stream, &cause) &&
+         upload_is_moving(trainer->upload, &cause) && intake_keeps_pace(trainer, &cause));
     tell_cause(trainer, WAIT_JOURNAL, may_push ? "" : cause.text);
     tell_terms(trainer);
     tell_durable(trainer);
@@ -190,10 +198,14 @@ static bool finish(struct connection *connection)
     tell_durable(trainer);
     if (trainer->welcomed)
         log_event(LEVEL_INFO, "writer_left", LOG_TEXT("stream", stream->name),
+                  LOG_INT("rank", trainer->hello.placement.rank),
                   LOG_INT("pid", connection->peer.pid),
                   LOG_INT("step", stream_newest_step(stream)));
-    if (holds_stream(trainer)) {
-        stream->trainer = NULL;
+    if (trainer->is_writer) {
+        struct trainer **link = &stream->trainer;
+        while (*link != trainer)
+            link = &(*link)->next;
+        *link = trainer->next;
         notify(stream_notifier(stream));
     }
     worker_close_descriptor(&connection->daemon->closer, trainer->buffer_fd);
@@ -239,7 +251,8 @@ bool trainer_greet(struct connection *connection, struct scanner body, struct er
 
 bool trainer_is_waiting(const struct connection *connection)
 {
-    return connection->role == &trainer_role && !holds_stream(connection->state);
+    return connection->role == &trainer_role &&
+           !((const struct trainer *)connection->state)->is_writer;
 }
 
 void trainer_advance(struct trainer *trainer)
@@ -250,6 +263,6 @@ void trainer_advance(struct trainer *trainer)
 void trainer_check_still_welcome(struct trainer *trainer)
 {
     struct error error;
-    if (!admission_check_access(trainer, &error))
+    if (!admission_check_stream(trainer, &error))
         connection_dismiss(trainer->connection, &error);
 }

@@ -1,8 +1,8 @@
 /* The role of a connection that writes a stream.
  *
- * A stream has one trainer at a time, and keeps it until all that it pushed is durable, also after
- * its process has died. The next one waits for that, so it always starts from a journal that is
- * level with what the stream has accepted. */
+ * A stream has one trainer for each rank, and keeps it until all that it pushed is durable, also
+ * after its process has died. The next one of that rank waits for that, and a new run waits for all
+ * ranks, so a trainer always starts from a journal that is level with what its rank has pushed. */
 #pragma once
 
 #include "daemon/connection.h"
@@ -12,12 +12,17 @@
 struct trainer {
     struct connection *connection;
     struct stream *stream;
+    struct trainer *next; /* of the stream's writers */
     struct hello hello;
+    bool is_writer;  /* its turn has come */
+    bool is_evicted; /* a newer run waits for it to go */
     bool welcomed;
     bool uses_reserve;
     int buffer_fd;
     uint64_t buffer_bytes;
     struct upload *upload; /* the inline payload that is coming in */
+    bool is_held;          /* its next push stays in the input, since the rank is too far ahead */
+    struct arrival held;
 
     uint32_t queued;
     uint64_t queued_bytes;
@@ -29,8 +34,9 @@ struct trainer {
 
     bool flushing;
     struct flush flush;
-    uint64_t flush_number;   /* the last push before it */
-    uint64_t flush_position; /* 0 until that push is durable */
+    uint64_t flush_number;    /* the last push before it */
+    struct steps flush_steps; /* the rank's last before it */
+    uint64_t flush_position;  /* 0 until those are whole and durable */
 };
 
 /* Gives the connection its role, unless the HELLO is refused. */

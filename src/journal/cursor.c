@@ -43,6 +43,10 @@ static void encode(const struct cursor *cursor, uint8_t out[COPY_BYTES])
         cursor->last_gap.last_sequence,
         cursor->gap_open,
         cursor->dropped_updates,
+        cursor->floor,
+        cursor->began_late,
+        cursor->host,
+        cursor->hosts,
     };
     memset(out, 0, COPY_BYTES);
     memcpy(out, magic, sizeof magic);
@@ -78,6 +82,10 @@ static bool decode(const uint8_t data[COPY_BYTES], struct cursor *cursor, struct
     cursor->last_gap.last_sequence = scan_u64(&in);
     cursor->gap_open = scan_u64(&in) != 0;
     cursor->dropped_updates = scan_u64(&in);
+    cursor->floor = scan_u64(&in);
+    cursor->began_late = (enum gap_reason)scan_u64(&in);
+    cursor->host = (uint32_t)scan_u64(&in);
+    cursor->hosts = (uint32_t)scan_u64(&in);
     return true;
 }
 

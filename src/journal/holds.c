@@ -119,12 +119,13 @@ void holds_note_loss(struct holds *holds, uint64_t sequence)
     pthread_mutex_unlock(&holds->lock);
 }
 
-bool holds_release_oldest(struct holds *holds, bool by_force, struct segment_name *released,
-                          bool *reusable)
+bool holds_release_oldest(struct holds *holds, uint64_t floor, bool by_force,
+                          struct segment_name *released, bool *reusable)
 {
     pthread_mutex_lock(&holds->lock);
     struct journal_view oldest = map_view(holds->map, 0);
-    bool unheld = !holds->keep_all && oldest.segment_limit < oldest.end.position;
+    bool unheld = !holds->keep_all && oldest.segment_limit < oldest.end.position &&
+                  (floor == 0 || floor >= oldest.segment_limit);
     for (const struct hold *hold = holds->first; hold; hold = hold->next)
         unheld &= hold->position >= oldest.segment_limit || (by_force && !hold->required);
     if (unheld) {

@@ -11,7 +11,7 @@ struct hold {
     char sink[NAME_MAX_BYTES + 1];
     bool required;
     struct bell *bell; /* rung when the journal grows */
-    uint64_t position; /* of the sink's synced cursor; 0, which keeps all, until that is known */
+    uint64_t position; /* that its synced cursor needs; 0, which keeps all, until that is known */
     uint64_t sequence;
     uint64_t pushed_to;    /* where the journal moved it, to make room */
     uint64_t lost_through; /* the newest sequence that went that way */
@@ -52,6 +52,7 @@ bool holds_have_passed(struct holds *holds, uint64_t sequence);
 /* After a release by force: the updates up to `sequence` are gone. */
 void holds_note_loss(struct holds *holds, uint64_t sequence);
 /* Takes the oldest segment off the map if no hold keeps it. With `by_force`, only the holds of
- * required sinks count, and the others are left behind. */
-bool holds_release_oldest(struct holds *holds, bool by_force, struct segment_name *released,
-                          bool *reusable);
+ * required sinks count, and the others are left behind. `floor` is the journal's own hold, on the
+ * oldest piece that waits, or 0. */
+bool holds_release_oldest(struct holds *holds, uint64_t floor, bool by_force,
+                          struct segment_name *released, bool *reusable);

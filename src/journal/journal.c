@@ -32,7 +32,10 @@ struct journal {
 
     /* The thread's own. */
     struct journal_writer writer;
-    uint64_t retry_delay; /* 0 unless the last attempt failed */
+    struct joiner joiner;
+    struct item_list written; /* durable, but what they made whole is not joined yet */
+    bool announced;           /* the status says `open` */
+    uint64_t retry_delay;     /* 0 unless the last attempt failed */
     bool disk_is_full;
     uint64_t disk_full_since; /* 0 once it has written again */
 
@@ -107,6 +110,23 @@ static void settle_removed_sink(const char *sink, const struct cursor *cursor, v
         (void)cursor_remove(journal->map.directory, sink, &ignored);
 }
 
+/* The owner never sees a step that is whole and has no sequence number. */
+static void report_progress(struct journal *journal)
+{
+    if (joiner_has_work(&journal->joiner))
+        return;
+    pthread_mutex_lock(&journal->lock);
+    if (!journal->announced)
+        memory_copy(&journal->recovered, &journal->writer.memory);
+    journal->status.open = journal->announced = true;
+    joiner_get_status(&journal->joiner, &journal->status.joins);
+    if (journal->written.first)
+        list_append(&journal->durable, journal->written.first, journal->written.last);
+    pthread_mutex_unlock(&journal->lock);
+    journal->written = (struct item_list){0};
+    notify(journal->notifier);
+}
+
 static bool open_journal(struct journal *journal, struct error *error)
 {
     struct journal_writer *writer = &journal->writer;
@@ -128,12 +148,7 @@ static bool open_journal(struct journal *journal, struct error *error)
               LOG_INT("run", writer->synced.run), LOG_INT("sequence", writer->synced.sequence),
               LOG_INT("bytes", used_bytes(journal)));
     (void)cursor_each(journal->map.directory, settle_removed_sink, journal, &ignored);
-
-    pthread_mutex_lock(&journal->lock);
-    memory_copy(&journal->recovered, &writer->memory);
-    journal->status.open = true;
-    pthread_mutex_unlock(&journal->lock);
-    notify(journal->notifier);
+    report_progress(journal);
     holds_ring_sinks(&journal->holds);
     return true;
 }
@@ -154,7 +169,8 @@ static bool release_oldest(struct journal *journal, bool by_force)
     struct segment_name name;
     bool reusable;
     struct error error;
-    if (!holds_release_oldest(&journal->holds, by_force, &name, &reusable))
+    uint64_t floor = assembly_oldest_place(&journal->writer.memory.assembly, 0);
+    if (!holds_release_oldest(&journal->holds, floor, by_force, &name, &reusable))
         return false;
     if (by_force)
         measure_loss(journal);
@@ -189,27 +205,48 @@ static struct journal_item *admit_next(struct journal *journal, const struct jou
 {
     pthread_mutex_lock(&journal->lock);
     struct journal_item *item = last ? last->next : journal->waiting.first;
-    bool may_use_reserve = item && (item->may_use_reserve || item->type == ITEM_RUN);
+    bool may_use_reserve = item && (item->may_use_reserve || item->type != RECORD_PIECE);
     pthread_mutex_unlock(&journal->lock);
-    if (!item)
+    /* Nothing may overtake the steps that this group makes whole. */
+    if (!item || (last && last->waits && !item->waits))
         return NULL;
     uint64_t size = RECORD_HEADER_BYTES + item->body.size + item->payload.size;
     *is_full = !has_room(journal, size, may_use_reserve);
     return *is_full ? NULL : item;
 }
 
-static void hand_back(struct journal *journal, struct journal_item *last, uint64_t sync_time)
+static bool commit(struct journal *journal, struct error *error)
+{
+    uint64_t began = clock_steady();
+    if (!writer_commit(&journal->writer, error))
+        return false;
+    pthread_mutex_lock(&journal->lock);
+    histogram_add(&journal->status.sync_time, clock_steady() - began);
+    pthread_mutex_unlock(&journal->lock);
+    return true;
+}
+
+static void take_off_queue(struct journal *journal, struct journal_item *last)
 {
     pthread_mutex_lock(&journal->lock);
     struct journal_item *first = journal->waiting.first;
     journal->waiting.first = last->next;
     if (!last->next)
         journal->waiting.last = NULL;
-    list_append(&journal->durable, first, last);
-    histogram_add(&journal->status.sync_time, sync_time);
+    list_append(&journal->written, first, last);
     pthread_mutex_unlock(&journal->lock);
-    notify(journal->notifier);
-    holds_ring_sinks(&journal->holds);
+}
+
+static bool append_item(struct journal_writer *writer, struct journal_item *item,
+                        struct error *error)
+{
+    bool is_piece = item->type == RECORD_PIECE;
+    bool completes = is_piece && !item->waits && !writer->memory.end_cause[0];
+    if (!writer_append(writer, item->type, completes, &item->body, is_piece ? &item->payload : NULL,
+                       error))
+        return false;
+    item->sequence = completes ? writer->sequence : 0;
+    return true;
 }
 
 static bool write_group(struct journal *journal, bool *wrote, bool *is_full, struct error *error)
@@ -221,10 +258,8 @@ static bool write_group(struct journal *journal, bool *wrote, bool *is_full, str
     uint64_t start = writer->end;
     struct journal_item *last = NULL;
     for (struct journal_item *item; (item = admit_next(journal, last, is_full));) {
-        if (!writer_append(writer, &item->body, item->type == ITEM_PIECE ? &item->payload : NULL,
-                           error))
+        if (!append_item(writer, item, error))
             return false;
-        item->sequence = writer->sequence;
         last = item;
         if (writer->end - start >= group_bytes || writer->pending_records.size >= MIB)
             break;
@@ -232,11 +267,21 @@ static bool write_group(struct journal *journal, bool *wrote, bool *is_full, str
     *wrote = last != NULL;
     if (!last)
         return true;
-    uint64_t began = clock_steady();
-    if (!writer_commit(writer, error))
+    if (!commit(journal, error))
         return false;
-    hand_back(journal, last, clock_steady() - began);
+    take_off_queue(journal, last);
     return true;
+}
+
+static bool write_next(struct journal *journal, bool *wrote, bool *is_full, struct error *error)
+{
+    struct joiner *joiner = &journal->joiner;
+    if (joiner_has_work(joiner)) {
+        *wrote = true;
+        return joiner_join(joiner, get_limits(journal).formats, error);
+    }
+    return joiner_copy_old_pieces(joiner, get_limits(journal).quota / 2, wrote, error) &&
+           (*wrote || write_group(journal, wrote, is_full, error));
 }
 
 /* A new segment moves the journal's end, which the sinks must follow. */
@@ -261,8 +306,14 @@ static bool work(struct journal *journal, bool *wrote, struct error *error)
         return false;
 
     bool is_full = false;
-    if (!write_group(journal, wrote, &is_full, error))
+    if (!write_next(journal, wrote, &is_full, error))
         return false;
+    if (*wrote) {
+        report_progress(journal);
+        holds_ring_sinks(&journal->holds);
+    }
+    if (joiner_has_work(&journal->joiner))
+        return true;
     is_full = is_full || !has_room(journal, 0, false);
     set_state(journal, is_full ? JOURNAL_FULL : JOURNAL_OK, NULL);
     return true;
@@ -352,6 +403,7 @@ struct journal *journal_create(const char *stream, const char *directory,
     map_init(&journal->map, directory);
     holds_init(&journal->holds, &journal->map, &journal->bell);
     writer_init(&journal->writer, &journal->map);
+    joiner_init(&journal->joiner, journal->stream, &journal->writer);
     memory_init(&journal->recovered);
     return journal;
 }
@@ -379,6 +431,7 @@ void journal_destroy(struct journal *journal)
     if (journal->started)
         pthread_join(journal->thread, NULL);
     memory_free(&journal->recovered);
+    joiner_free(&journal->joiner);
     writer_free(&journal->writer);
     holds_destroy(&journal->holds);
     map_free(&journal->map);

@@ -1,5 +1,6 @@
 /* One stream's journal, with the thread that writes it. The owner submits items and collects them
- * once they are durable, in order. All that is waiting goes out under one sync.
+ * once they are durable, in order. All that is waiting goes out under one sync. Pieces that make a
+ * step whole come back only when it has its sequence number, or has ended the run.
  *
  * An item is never given up: after a failure, or at the quota, it waits and the status says why.
  * No call here blocks on the disk. */
@@ -8,26 +9,23 @@
 #include "base/histogram.h"
 #include "base/thread.h"
 #include "journal/holds.h"
-#include "journal/writer.h"
-
-enum item_type {
-    ITEM_RUN,
-    ITEM_PIECE
-};
+#include "journal/joiner.h"
 
 /* The owner's, but the journal's to read from journal_submit until journal_collect. */
 struct journal_item {
     struct journal_item *next;
-    enum item_type type;
+    enum record_type type; /* a run, a piece or an end */
+    bool waits;            /* a piece, for a join record */
     struct bytes body;
     struct payload payload;
     bool may_use_reserve;
-    uint64_t sequence; /* of a piece, once it is durable */
+    uint64_t sequence; /* once it is durable; 0 unless it is an update by itself */
 };
 
 struct journal_limits {
     uint64_t quota;
     uint64_t reserve; /* beyond the quota, for what a writer that is gone had queued */
+    uint32_t formats; /* that must carry a joined step */
 };
 
 enum journal_state {
@@ -46,6 +44,7 @@ struct journal_status {
     uint64_t used_bytes;
     struct journal_end end;
     struct histogram sync_time;
+    struct join_status joins; /* covers every item that has been collected */
 };
 
 struct journal;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "journal/record.h"
+#include "update/assembly.h"
 #include "update/rules.h"
 
 enum {
@@ -20,29 +21,52 @@ struct past_run {
     int64_t newest_step; /* of any kind, else its start_step */
 };
 
+struct steps {
+    int64_t of[KIND_COUNT]; /* NO_STEP before the first */
+};
+
 struct memory {
     struct run run;
-    struct rules rules;
-    struct known_client *clients; /* the most recent last */
+    struct placement placement;       /* of the rank that began the run */
+    struct rules rules;               /* its steps are the highest of whole updates */
+    struct steps *rank_steps;         /* each rank's last */
+    struct assembly assembly;         /* the pieces that wait, by their positions */
+    char end_cause[ERROR_TEXT_BYTES]; /* empty unless the run has ended */
+    struct known_client *clients;     /* the most recent last */
     uint32_t client_count;
     uint64_t pushed_at;         /* of the newest piece */
     struct past_run *past_runs; /* those before `run`, the oldest first */
     uint32_t past_run_count;
+    uint64_t sequence; /* of the record replayed last */
 };
 
 void memory_init(struct memory *memory);
 void memory_free(struct memory *memory);
 
 /* Does nothing unless the run is newer. */
-void memory_begin_run(struct memory *memory, const struct run *run);
-/* Fails, and changes nothing, if the update breaks the run's rules. */
+void memory_begin_run(struct memory *memory, const struct run *run,
+                      const struct placement *placement);
+void memory_end_run(struct memory *memory, const char *cause);
+
+/* Whether the piece becomes an update only by a join record. */
+bool piece_waits(const struct placement *placement, const struct update *update);
+struct arrival piece_arrival(const struct placement *placement, const struct update *update);
+/* Whether the rank may push this next. ERROR_RANKS if that shows that the run cannot go on. */
+bool memory_check_piece(struct memory *memory, const struct placement *placement,
+                        const struct update *update, struct error *error);
+/* Fails, and changes nothing, if the update breaks the run's rules. `position` is not 0. */
 bool memory_add_piece(struct memory *memory, const struct piece *piece, const struct update *update,
-                      struct error *error);
+                      uint64_t position, struct error *error);
+/* The pieces of this update wait no more. */
+void memory_note_join(struct memory *memory, enum update_kind kind, int64_t step);
+
+/* The rules as one rank sees them. They borrow the memory's tables. */
+struct rules memory_rules_for(const struct memory *memory, uint32_t rank);
 /* The number of the client's newest push, or 0. */
 uint64_t memory_client_number(const struct memory *memory, uint64_t client);
 /* Takes in a record of any type whose body is intact. */
-bool memory_replay(struct memory *memory, const struct record_header *header, const uint8_t *body,
-                   struct error *error);
+bool memory_replay(struct memory *memory, const struct record_header *header, uint64_t position,
+                   const uint8_t *body, struct error *error);
 
 void memory_encode(const struct memory *memory, struct bytes *out);
 /* Both replace a memory that is initialised. A failed decode leaves it as it was. */

@@ -12,12 +12,17 @@ void reader_init(struct journal_reader *reader, struct journal_map *map)
     segment_init(&reader->segment);
 }
 
+void payload_unmap(struct payload_mapping *mapping)
+{
+    if (mapping->address)
+        munmap(mapping->address, mapping->size);
+    mapping->address = NULL;
+}
+
 static void forget_reading(struct journal_reader *reader)
 {
-    if (reader->mapping)
-        munmap(reader->mapping, reader->mapping_bytes);
-    reader->mapping = NULL;
-    update_free(&reader->reading.content.update);
+    payload_unmap(&reader->mapping);
+    record_content_free(&reader->reading.content);
 }
 
 void reader_rest(struct journal_reader *reader)
@@ -105,6 +110,21 @@ static bool turn_into_damage(struct journal_reader *reader, const struct error *
     return true;
 }
 
+static enum reading_type type_of(const struct record_header *header)
+{
+    switch (header->type) {
+    case RECORD_RUN:
+        return READING_RUN;
+    case RECORD_JOIN:
+        return READING_UPDATE;
+    case RECORD_PIECE:
+    case RECORD_COPY:
+        return header->completes ? READING_UPDATE : READING_PIECE;
+    default:
+        return READING_FILLER;
+    }
+}
+
 bool reader_read(struct journal_reader *reader, uint64_t position, struct error *error)
 {
     struct reading *reading = &reader->reading;
@@ -122,10 +142,9 @@ bool reader_read(struct journal_reader *reader, uint64_t position, struct error 
     reading->end = position + record_bytes(header);
     reading->sequence_before = record_sequence_before(header);
     reading->sequence = header->sequence;
-    reading->type = READING_FILLER;
-    if (header->type != RECORD_RUN && header->type != RECORD_PIECE)
+    reading->type = type_of(header);
+    if (!record_has_content(header))
         return true;
-    reading->type = header->type == RECORD_RUN ? READING_RUN : READING_UPDATE;
     return (segment_read_body(&reader->segment, position, header, error) &&
             record_content_decode(header, reader->segment.body.data, &reading->content, error)) ||
            turn_into_damage(reader, error);
@@ -141,27 +160,74 @@ bool reader_check_whole(struct journal_reader *reader, struct error *error)
            turn_into_damage(reader, error);
 }
 
-/* The check reads with calls that can report a disk error, and leaves the pages in the cache. Only
- * then are they mapped, where an error would be a signal. */
+/* What is mapped is first read with calls that can report a disk error, which leaves the pages in
+ * the cache. In the mapping, an error would be a signal. */
+static bool map_payload(struct journal_reader *reader, struct error *error)
+{
+    const struct file *file = &reader->segment.file;
+    const struct reading *reading = &reader->reading;
+    uint64_t offset = reading->end - reading->header.payload_bytes - reader->segment.name.base;
+    uint64_t lead = offset % (uint64_t)sysconf(_SC_PAGESIZE);
+    size_t size = lead + max_u64(reading->header.payload_bytes, 1);
+    void *address = mmap(NULL, size, PROT_READ, MAP_SHARED, file->fd, (off_t)(offset - lead));
+    if (address == MAP_FAILED)
+        return failure_os(error, "cannot map %s", file->path);
+    reader->mapping = (struct payload_mapping){address, size, offset - lead};
+    update_attach(&reader->reading.content.update, (const uint8_t *)address + lead);
+    return true;
+}
+
 bool reader_attach_payload(struct journal_reader *reader, struct error *error)
 {
     struct reading *reading = &reader->reading;
-    struct segment *segment = &reader->segment;
-    if (!segment_check_payload(segment, reading->start, &reading->header, error))
+    if (!segment_check_payload(&reader->segment, reading->start, &reading->header, error))
         return turn_into_damage(reader, error);
-    const uint8_t *payload = segment->chunk;
-    if (reading->header.payload_bytes > CHUNK_BYTES) {
-        uint64_t offset = reading->end - reading->header.payload_bytes - segment->name.base;
-        uint64_t lead = offset % (uint64_t)sysconf(_SC_PAGESIZE);
-        size_t size = lead + reading->header.payload_bytes;
-        void *mapping =
-            mmap(NULL, size, PROT_READ, MAP_SHARED, segment->file.fd, (off_t)(offset - lead));
-        if (mapping == MAP_FAILED)
-            return failure_os(error, "cannot map %s", segment->file.path);
-        reader->mapping = mapping;
-        reader->mapping_bytes = size;
-        payload = (const uint8_t *)mapping + lead;
+    if (reading->header.payload_bytes > CHUNK_BYTES)
+        return map_payload(reader, error);
+    update_attach(&reading->content.update, reader->segment.chunk);
+    return true;
+}
+
+static bool read_ahead(struct journal_reader *reader, const uint8_t *mapped, uint64_t size,
+                       struct error *error)
+{
+    struct segment *segment = &reader->segment;
+    for (uint64_t done = 0; done < size; done += CHUNK_BYTES) {
+        uint64_t offset =
+            reader->mapping.offset + (uint64_t)(mapped - (const uint8_t *)reader->mapping.address);
+        if (!file_read(&segment->file, segment->chunk, min_u64(size - done, CHUNK_BYTES),
+                       offset + done, error))
+            return false;
     }
-    update_attach(&reading->content.update, payload);
+    return true;
+}
+
+static bool read_keys_ahead(struct journal_reader *reader, struct error *error)
+{
+    const struct update *update = &reader->reading.content.update;
+    for (uint32_t i = 0; i < update->entry_count; i++) {
+        const struct entry *entry = &update->entries[i];
+        if ((entry->full_width > 0 &&
+             !read_ahead(reader, entry->keys, entry_keys_bytes(entry), error)) ||
+            !read_ahead(reader, entry->deleted, entry_deleted_bytes(entry), error))
+            return false;
+    }
+    return true;
+}
+
+bool reader_take_piece(struct journal_reader *reader, bool keys_only, struct update *piece,
+                       struct payload_mapping *mapping, struct error *error)
+{
+    struct reading *reading = &reader->reading;
+    if (!map_payload(reader, error))
+        return false;
+    if (keys_only
+            ? !read_keys_ahead(reader, error)
+            : !segment_check_payload(&reader->segment, reading->start, &reading->header, error))
+        return turn_into_damage(reader, error);
+    *piece = reading->content.update;
+    *mapping = reader->mapping;
+    reading->content.update = (struct update){0};
+    reader->mapping.address = NULL;
     return true;
 }

@@ -8,7 +8,8 @@ enum reading_type {
     READING_END, /* there is nothing more for now */
     READING_FILLER,
     READING_RUN,
-    READING_UPDATE,
+    READING_UPDATE, /* a piece that is an update by itself, or a join record */
+    READING_PIECE,  /* one that waits for a join record */
     READING_DAMAGE
 };
 
@@ -24,12 +25,22 @@ struct reading {
     struct error damage; /* names the file and the bytes */
 };
 
+static inline bool reading_is_join(const struct reading *reading)
+{
+    return reading->type == READING_UPDATE && reading->header.type == RECORD_JOIN;
+}
+
+struct payload_mapping {
+    void *address;
+    size_t size;
+    uint64_t offset; /* in the file */
+};
+
 struct journal_reader {
     struct journal_map *map;
     struct segment segment;
     struct reading reading;
-    void *mapping;
-    size_t mapping_bytes;
+    struct payload_mapping mapping;
 };
 
 void reader_init(struct journal_reader *reader, struct journal_map *map);
@@ -37,8 +48,13 @@ void reader_free(struct journal_reader *reader);
 
 /* Fills reader->reading from the record at `position`, without its payload. */
 bool reader_read(struct journal_reader *reader, uint64_t position, struct error *error);
-/* Checks the payload of the update just read, and attaches it. Or the reading becomes damage. */
+/* Checks the payload of the piece just read, and attaches it. Or the reading becomes damage. */
 bool reader_attach_payload(struct journal_reader *reader, struct error *error);
+/* The same, but the piece and the mapping of its payload become the caller's. With `keys_only`,
+ * nothing is checked and only deleted keys and those of column slices may be read. */
+bool reader_take_piece(struct journal_reader *reader, bool keys_only, struct update *piece,
+                       struct payload_mapping *mapping, struct error *error);
+void payload_unmap(struct payload_mapping *mapping);
 /* Checks all of the record just read, also what no sink needs. Or the reading becomes damage. */
 bool reader_check_whole(struct journal_reader *reader, struct error *error);
 /* Lets go of the payload and the file, so that an idle reader keeps no disk space in use. */

@@ -1,11 +1,15 @@
 #include "journal/record.h"
 
+#include <stdlib.h>
+
+#include "base/alloc.h"
 #include "base/checksum.h"
 #include "update/descriptor.h"
 
 enum {
     CHECKED_BYTES = RECORD_HEADER_BYTES - 8,
-    FLAG_COMPLETES = 1
+    FLAG_COMPLETES = 1,
+    PUSHED_AT_OFFSET = 56
 };
 
 static uint64_t header_checksum(const uint8_t *data, uint64_t journal, uint64_t position)
@@ -84,41 +88,136 @@ struct run run_scan(struct scanner *in)
     return run;
 }
 
+void placement_encode(const struct placement *placement, struct bytes *out)
+{
+    bytes_put_u32(out, placement->rank);
+    bytes_put_u32(out, placement->world_size);
+    bytes_put_u32(out, placement->host);
+    bytes_put_u32(out, placement->hosts);
+}
+
+struct placement placement_scan(struct scanner *in)
+{
+    struct placement placement = {.rank = scan_u32(in)};
+    placement.world_size = scan_u32(in);
+    placement.host = scan_u32(in);
+    placement.hosts = scan_u32(in);
+    in->failed |= placement.rank >= placement.world_size || placement.host >= placement.hosts ||
+                  placement.world_size > RECORD_MAX_RANKS;
+    return in->failed ? UNSHARDED : placement;
+}
+
+void run_record_encode(const struct run *run, const struct placement *placement, struct bytes *out)
+{
+    run_encode(run, out);
+    placement_encode(placement, out);
+}
+
 void piece_encode(const struct piece *piece, struct bytes *out)
 {
-    run_encode(&piece->run, out);
-    bytes_put_u32(out, piece->placement.rank);
-    bytes_put_u32(out, piece->placement.world_size);
-    bytes_put_u32(out, piece->placement.host);
-    bytes_put_u32(out, piece->placement.hosts);
+    run_record_encode(&piece->run, &piece->placement, out);
     bytes_put_u64(out, piece->client);
     bytes_put_u64(out, piece->number);
     bytes_put_u64(out, piece->pushed_at);
 }
 
-static bool scan_piece(struct scanner *in, uint64_t payload_bytes, struct record_content *content)
+void piece_restamp(struct bytes *body, uint64_t pushed_at)
+{
+    if (!body->failed)
+        store_le(body->data + PUSHED_AT_OFFSET, pushed_at, 8);
+}
+
+void join_record_encode(const struct record_content *content, struct bytes *out)
+{
+    run_record_encode(&content->piece.run, &content->piece.placement, out);
+    bytes_put_u64(out, content->piece.pushed_at);
+    bytes_put_i64(out, content->update.step);
+    bytes_put_u32(out, content->update.kind);
+    bytes_put_u32(out, content->join.is_empty);
+    bytes_put_u64(out, content->join.floor);
+    for (uint32_t i = 0; i < content->join.count; i++)
+        bytes_put_u64(out, content->join.pieces[i]);
+}
+
+void end_record_encode(const char *cause, struct bytes *out)
+{
+    bytes_put_text(out, cause);
+}
+
+void floor_record_encode(uint64_t floor, struct bytes *out)
+{
+    bytes_put_u64(out, floor);
+}
+
+static void scan_run_record(struct scanner *in, struct piece *piece)
+{
+    piece->run = run_scan(in);
+    piece->placement = in->left > 0 ? placement_scan(in) : UNSHARDED; /* version 1 has none */
+}
+
+static void scan_piece(struct scanner *in, uint64_t payload_bytes, struct record_content *content)
 {
     struct piece *piece = &content->piece;
-    piece->placement.rank = scan_u32(in);
-    piece->placement.world_size = scan_u32(in);
-    piece->placement.host = scan_u32(in);
-    piece->placement.hosts = scan_u32(in);
+    struct error malformed;
+    scan_run_record(in, piece);
     piece->client = scan_u64(in);
     piece->number = scan_u64(in);
     piece->pushed_at = scan_u64(in);
-    struct error malformed;
-    return !in->failed && descriptor_decode(in->at, in->left, &content->update, &malformed) &&
-           update_payload_bytes(&content->update) == payload_bytes;
+    in->failed = in->failed || !descriptor_decode(in->at, in->left, &content->update, &malformed) ||
+                 update_payload_bytes(&content->update) != payload_bytes;
+}
+
+static void scan_join(struct scanner *in, struct record_content *content)
+{
+    struct join_list *join = &content->join;
+    scan_run_record(in, &content->piece);
+    content->piece.pushed_at = scan_u64(in);
+    content->update.step = scan_i64(in);
+    uint32_t kind = scan_u32(in);
+    in->failed |= kind >= KIND_COUNT;
+    content->update.kind = (enum update_kind)(kind % KIND_COUNT);
+    join->is_empty = scan_u32(in) != 0;
+    join->floor = scan_u64(in);
+    join->count = kind == KIND_SPARSE ? content->piece.placement.world_size : 1;
+    join->pieces = alloc_zeroed(join->count, sizeof *join->pieces);
+    for (uint32_t i = 0; i < join->count; i++)
+        join->pieces[i] = scan_u64(in);
+}
+
+bool record_has_content(const struct record_header *header)
+{
+    return header->type >= RECORD_RUN && header->type <= RECORD_FLOOR &&
+           header->type != RECORD_MARK;
 }
 
 bool record_content_decode(const struct record_header *header, const uint8_t *body,
                            struct record_content *content, struct error *error)
 {
     struct scanner in = scanner_over(body, header->body_bytes);
-    *content = (struct record_content){.piece.run = run_scan(&in)};
-    if (!in.failed &&
-        (header->type == RECORD_RUN || scan_piece(&in, header->payload_bytes, content)))
+    *content = (struct record_content){0};
+    if (header->type == RECORD_RUN) {
+        scan_run_record(&in, &content->piece);
+    } else if (header->type == RECORD_JOIN) {
+        scan_join(&in, content);
+    } else if (header->type == RECORD_END) {
+        content->cause = alloc_zeroed(ERROR_TEXT_BYTES, 1);
+        scan_text(&in, content->cause, ERROR_TEXT_BYTES);
+    } else if (header->type == RECORD_FLOOR) {
+        content->join.floor = scan_u64(&in);
+    } else {
+        scan_piece(&in, header->payload_bytes, content);
+    }
+    if (!in.failed)
         return true;
-    update_free(&content->update);
+    record_content_free(content);
     return failure(error, ERROR_DAMAGED, "a record's body is malformed");
+}
+
+void record_content_free(struct record_content *content)
+{
+    update_free(&content->update);
+    free(content->join.pieces);
+    free(content->cause);
+    content->join = (struct join_list){0};
+    content->cause = NULL;
 }

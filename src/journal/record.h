@@ -1,4 +1,4 @@
-/* The journal's records, as bytes. docs/formats.md has the layout. No I/O.
+/* The journal's records, as bytes. docs/journal.md has the layout. No I/O.
  *
  * A position counts bytes from the start of the journal, through all its segments, and is never
  * used twice. It seeds each header's checksum, so what a reused file still holds from its earlier
@@ -12,7 +12,8 @@
 enum {
     RECORD_HEADER_BYTES = 64,
     RECORD_ALIGNMENT = 8,
-    RECORD_MAGIC = 0x31725253 /* "SRr1" */
+    RECORD_MAGIC = 0x31725253, /* "SRr1" */
+    RECORD_MAX_RANKS = 4096
 };
 
 #define RECORD_MAX_BODY_BYTES (4 * MIB)
@@ -20,8 +21,12 @@ enum {
 enum record_type {
     RECORD_MEMORY = 1, /* what the stream remembers; it opens each segment */
     RECORD_RUN = 2,
-    RECORD_PIECE = 3,
-    RECORD_MARK = 4 /* no body: it follows a sync, so that its header can vouch for that */
+    RECORD_PIECE = 3, /* an update by itself if it `completes`; else it waits for a join record */
+    RECORD_MARK = 4,  /* no body: it follows a sync, so that its header can vouch for that */
+    RECORD_JOIN = 5,  /* makes an update of earlier pieces */
+    RECORD_END = 6,   /* the run can go no further, and the pieces that wait are given up */
+    RECORD_COPY = 7,  /* of a piece that has waited long, which it replaces */
+    RECORD_FLOOR = 8  /* follows copies, and says where the oldest waiting piece is now */
 };
 
 struct record_header {
@@ -46,7 +51,7 @@ uint64_t record_payload_offset(const struct record_header *header);
 uint64_t record_bytes(const struct record_header *header);
 uint64_t record_sequence_before(const struct record_header *header);
 
-/* The body of a run record is `run`. A piece's is all of this, then its descriptor. */
+/* A piece's body is this, then its descriptor. */
 struct piece {
     struct run run;
     struct placement placement;
@@ -57,14 +62,38 @@ struct piece {
 
 void run_encode(const struct run *run, struct bytes *out);
 struct run run_scan(struct scanner *in);
+void placement_encode(const struct placement *placement, struct bytes *out);
+/* One that cannot be fails the scanner. */
+struct placement placement_scan(struct scanner *in);
 void piece_encode(const struct piece *piece, struct bytes *out);
+/* Changes `pushed_at` in a body. */
+void piece_restamp(struct bytes *body, uint64_t pushed_at);
 
-/* A run or piece record, decoded. */
-struct record_content {
-    struct piece piece; /* of a run record, only `run` */
-    struct update update;
+/* What a join record says beside its run, kind and step. */
+struct join_list {
+    bool is_empty;
+    uint64_t floor;   /* the position of the oldest piece that still waits after it, or 0 */
+    uint32_t count;   /* 1, or for a sparse step the world size */
+    uint64_t *pieces; /* their positions, by rank */
 };
 
-/* On success `content->update` is the caller's to update_free. Fails with ERROR_DAMAGED. */
+/* A record's body, decoded. What its type does not have is zero. */
+struct record_content {
+    struct piece piece;    /* a run has `run` and `placement`, and a join also `pushed_at` */
+    struct update update;  /* a join has its kind and step */
+    struct join_list join; /* a floor record has `floor` */
+    char *cause;           /* of an end */
+};
+
+/* The bodies of the other types. A run's placement is that of the rank that began it. */
+void run_record_encode(const struct run *run, const struct placement *placement, struct bytes *out);
+void join_record_encode(const struct record_content *content, struct bytes *out);
+void end_record_encode(const char *cause, struct bytes *out);
+void floor_record_encode(uint64_t floor, struct bytes *out);
+
+/* False for the types whose body record_content_decode does not know. */
+bool record_has_content(const struct record_header *header);
+/* On success `content` is the caller's to free. Fails with ERROR_DAMAGED. */
 bool record_content_decode(const struct record_header *header, const uint8_t *body,
                            struct record_content *content, struct error *error);
+void record_content_free(struct record_content *content);

@@ -50,7 +50,7 @@ static bool replay_synced(struct segment *segment, uint64_t synced, struct journ
         if (at == synced)
             break;
         if (!segment_read_body(segment, at, &header, error) ||
-            !memory_replay(memory, &header, segment->body.data, error)) {
+            !memory_replay(memory, &header, at, segment->body.data, error)) {
             if (error->kind == ERROR_SYSTEM)
                 return false;
             recovery->damaged_bytes += record_bytes(&header);
@@ -68,7 +68,7 @@ static bool replay_unsynced(struct segment *segment, struct journal_end *end, st
     while (segment_read_header(segment, end->position, NO_LIMIT, &header, error) &&
            segment_read_body(segment, end->position, &header, error) &&
            segment_check_payload(segment, end->position, &header, error) &&
-           memory_replay(memory, &header, segment->body.data, error)) {
+           memory_replay(memory, &header, end->position, segment->body.data, error)) {
         end->sequence = max_u64(end->sequence, header.sequence);
         end->position += record_bytes(&header);
     }

@@ -5,7 +5,7 @@
 #include "journal/record.h"
 
 enum {
-    JOURNAL_VERSION = 1,
+    JOURNAL_VERSION = 2,
     SEGMENT_HEADER_BYTES = 32,
     SEGMENT_NAME_BYTES = 48,
     /* Payloads move in pieces that stay in the processor's cache between copy and checksum. */
@@ -26,6 +26,7 @@ struct segment {
     struct segment_name name;
     struct file file;
     bool header_is_intact;
+    bool is_outdated;  /* an earlier release made it */
     struct bytes body; /* of the record read last */
     uint8_t *chunk;    /* after segment_check_payload, a payload of up to CHUNK_BYTES */
     struct checksum *checksum;

@@ -161,8 +161,10 @@ bool writer_prepare(struct journal_writer *writer, uint64_t segment_bytes, struc
 {
     if (writer->torn && !cut_to_synced(writer, error))
         return false;
-    if (writer->holds_records && offset_of(writer, writer->synced.position) >= segment_bytes &&
-        !begin_segment(writer, error))
+    /* The release that made a segment would misread the records of this one. */
+    bool is_over =
+        writer->segment.is_outdated || offset_of(writer, writer->synced.position) >= segment_bytes;
+    if (writer->holds_records && is_over && !begin_segment(writer, error))
         return false;
     return !writer->unlisted || list_segment(writer, error);
 }
@@ -251,16 +253,18 @@ static bool write_payload(struct journal_writer *writer, const struct payload *p
     return true;
 }
 
-bool writer_append(struct journal_writer *writer, const struct bytes *body,
-                   const struct payload *payload, struct error *error)
+bool writer_append(struct journal_writer *writer, enum record_type type, bool completes,
+                   const struct bytes *body, const struct payload *payload, struct error *error)
 {
     struct record_header header = {
-        .type = payload ? RECORD_PIECE : RECORD_RUN,
-        .completes = payload != NULL,
-        .sequence = writer->sequence + (payload != NULL),
+        .type = type,
+        .completes = completes,
+        .sequence = writer->sequence + completes,
         .synced = writer->synced.position,
         .payload_bytes = payload ? payload->size : 0,
     };
+    if (writer->pending_records.size == 0)
+        writer->group_start = writer->end;
     writer->torn = true;
     uint8_t *record = lay_out(&writer->pending_records, &header, body);
     uint64_t head_bytes = record_payload_offset(&header);
@@ -283,10 +287,12 @@ static void remember_group(struct journal_writer *writer)
     struct error impossible; /* the daemon checked each update against an equal memory */
     struct scanner records =
         scanner_over(writer->pending_records.data, writer->pending_records.size);
-    while (records.left > 0) {
+    for (uint64_t position = writer->group_start; records.left > 0;) {
         struct record_header header = record_header_fields(records.at);
         const uint8_t *record = scan_bytes(&records, record_payload_offset(&header));
-        (void)memory_replay(&writer->memory, &header, record + RECORD_HEADER_BYTES, &impossible);
+        (void)memory_replay(&writer->memory, &header, position, record + RECORD_HEADER_BYTES,
+                            &impossible);
+        position += record_bytes(&header);
     }
     bytes_clear(&writer->pending_records);
 }

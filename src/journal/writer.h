@@ -30,9 +30,10 @@ struct journal_writer {
     uint64_t written_back; /* the disk has been asked to write up to here */
     uint64_t spare_bytes;
     struct bytes pending_records; /* of this group, without payloads, for `memory` */
-    bool torn;                    /* the file may hold anything past `synced` */
-    bool unlisted;                /* the newest segment's name is not durable yet */
-    bool holds_records;           /* the newest segment has more than its opening */
+    uint64_t group_start;
+    bool torn;          /* the file may hold anything past `synced` */
+    bool unlisted;      /* the newest segment's name is not durable yet */
+    bool holds_records; /* the newest segment has more than its opening */
 };
 
 void writer_init(struct journal_writer *writer, struct journal_map *map);
@@ -45,9 +46,9 @@ bool writer_finish(struct journal_writer *writer, struct error *error);
 
 /* Repairs what a failure left, and begins a new segment if the newest has `segment_bytes`. */
 bool writer_prepare(struct journal_writer *writer, uint64_t segment_bytes, struct error *error);
-/* Writes a run record, or with a payload a piece. */
-bool writer_append(struct journal_writer *writer, const struct bytes *body,
-                   const struct payload *payload, struct error *error);
+/* With `completes` the record gets the next sequence number. `payload` may be NULL. */
+bool writer_append(struct journal_writer *writer, enum record_type type, bool completes,
+                   const struct bytes *body, const struct payload *payload, struct error *error);
 bool writer_commit(struct journal_writer *writer, struct error *error);
 
 /* Removes a segment that the map no longer has. It becomes the spare if it is the larger, and no

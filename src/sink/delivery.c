@@ -184,9 +184,9 @@ static void on_moved(void *context, const struct shipment *confirmed, uint32_t c
 static bool is_idle_reading(const struct place *place, const struct cursor *cursor)
 {
     const struct reading *reading = &place->reader.reading;
-    return reading->type == READING_FILLER ||
+    return reading->type == READING_FILLER || reading->type == READING_PIECE ||
            (reading->type == READING_UPDATE && reading->content.piece.run.number == cursor->run &&
-            !format_takes(place->config->format, reading->content.update.kind));
+            !place_is_due(place, cursor));
 }
 
 /* While it cannot deliver, a sink still learns how old its backlog is, records what the quota took
@@ -197,7 +197,7 @@ static void survey(struct delivery *delivery)
     const struct reading *reading = &place->reader.reading;
     struct cursor cursor = place->cursor;
     struct error ignored; /* the next attempt meets it again, and reports it */
-    if (delivery->surveyed && cursor.position >= map_view(place->map, 0).oldest)
+    if (delivery->surveyed && cursor_oldest_needed(&cursor) >= map_view(place->map, 0).oldest)
         return;
     bool read;
     while ((read = place_read(place, &cursor, &ignored)) && is_idle_reading(place, &cursor))
@@ -206,7 +206,8 @@ static void survey(struct delivery *delivery)
         (void)place_commit(place, &cursor, false, &ignored);
         on_moved(delivery, NULL, 0);
     }
-    while (read && (reading->type == READING_FILLER || reading->type == READING_RUN))
+    while (read && (reading->type == READING_FILLER || reading->type == READING_RUN ||
+                    reading->type == READING_PIECE))
         read = reader_read(&place->reader, reading->end, &ignored);
     if (read && reading->type == READING_UPDATE)
         on_awaits(delivery, reading->content.piece.pushed_at);
@@ -244,13 +245,11 @@ static bool skip(struct delivery *delivery, enum skip_extent extent, struct erro
             return false;
         if (reading->type == READING_END)
             break;
-        const struct update *update = &reading->content.update;
         if (first == 0 && place_is_due(place, &cursor)) {
+            struct frame_name name = place_frame_name(place);
             first = cursor.sequence + 1;
             if (reading->type == READING_UPDATE)
-                frame_name_print(&(struct frame_name){delivery->config->format, update->kind,
-                                                      update->step, false, 0},
-                                 example);
+                frame_name_print(&name, example);
         }
         place_drop(place, &cursor, GAP_SKIPPED);
     }
@@ -323,7 +322,7 @@ static void *run(void *argument)
         if (map_view(place->map, 0).open) {
             on_progress(delivery);
             deadline = attempt(delivery);
-            reader_rest(&place->reader);
+            place_rest(place);
             set_busy_since(delivery, 0);
         }
         if (deadline > 0)

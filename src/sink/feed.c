@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include "base/crash_point.h"
+#include "update/zero_rows.h"
 
 enum verdict {
     VERDICT_DELIVER,
@@ -51,7 +52,8 @@ static bool open_destination(struct feed *feed, struct error *error)
     struct place *place = feed->place;
     struct sink_tail *tail = &feed->tail;
     struct sink_resume resume = {place->cursor.written, place->cursor.bookmark,
-                                 place->cursor.journal, .hosts = 1};
+                                 place->cursor.journal, place->cursor.host,
+                                 place->cursor.hosts > 1 ? place->cursor.hosts : 1};
     feed->origin.journal = place->cursor.journal;
     feed->is_open = true;
     feed->begun_run = 0;
@@ -140,7 +142,8 @@ static bool judge_run(struct feed *feed, const struct reading *reading, enum ver
             *verdict = VERDICT_ALREADY_THERE;
         return true;
     }
-    if (own_run > tail->newest_run) {
+    /* Across hosts, another relay of our own run may have this share of the destination now. */
+    if (own_run > tail->newest_run || (own_run == tail->newest_run && run < own_run)) {
         *verdict = VERDICT_DROP;
         return true;
     }
@@ -196,6 +199,31 @@ static bool begin_run(struct feed *feed, const struct piece *piece, struct error
     return true;
 }
 
+static bool is_in_lane(const struct cursor *cursor, const struct placement *placement)
+{
+    return cursor->host == placement->host && max_u64(cursor->hosts, 1) == placement->hosts;
+}
+
+/* A run across hosts has a partition or subdirectory of its own, with another tail. */
+static bool enter_lane(struct feed *feed, const struct placement *placement, struct error *error)
+{
+    if (!catch_up(feed, error))
+        return false;
+    struct cursor cursor = feed->ahead;
+    if (cursor.host != placement->host || (cursor.hosts > 1) != (placement->hosts > 1)) {
+        cursor.written = (struct position){0};
+        cursor.bookmark = 0;
+    }
+    cursor.host = placement->host;
+    cursor.hosts = placement->hosts;
+    feed_close(feed);
+    feed->tail_is_fresh = true;
+    if (!place_commit(feed->place, &cursor, true, error) || !open_destination(feed, error))
+        return false;
+    feed->ahead = feed->place->cursor;
+    return true;
+}
+
 static bool refuse_damage(const struct feed *feed, struct error *error)
 {
     const struct place *place = feed->place;
@@ -207,20 +235,13 @@ static bool refuse_damage(const struct feed *feed, struct error *error)
                    place->config->name);
 }
 
-static bool ship(struct feed *feed, struct error *error)
+static bool put(struct feed *feed, const struct update *update, struct error *error)
 {
-    struct place *place = feed->place;
-    const struct reading *reading = &place->reader.reading;
-    const struct update *update = &reading->content.update;
-    const struct format *format = place->config->format;
-    if (!format->check(update, error) || !reader_attach_payload(&place->reader, error))
-        return false;
-    if (reading->type == READING_DAMAGE)
-        return refuse_damage(feed, error);
-
+    const struct reading *reading = &feed->place->reader.reading;
     struct manifest manifest = manifest_for(feed, &reading->content.piece, reading->sequence);
-    manifest.name = (struct frame_name){format, update->kind, update->step, false, 0};
-    if (!feed->backend->put(feed->sink, update, &manifest, error))
+    manifest.name = place_frame_name(feed->place);
+    if (!manifest.name.format->check(update, error) ||
+        !feed->backend->put(feed->sink, update, &manifest, error))
         return false;
     crash_point("deliver.after_put");
     cursor_pass(&feed->ahead, reading);
@@ -232,10 +253,40 @@ static bool ship(struct feed *feed, struct error *error)
         .step = update->step,
         .entries = update->entry_count,
         .rows = update_rows(update),
-        .bytes = reading->header.payload_bytes,
+        .bytes = update_payload_bytes(update),
         .pushed_at = manifest.pushed_at,
     };
-    return settle(feed, feed->shipped_count == SINK_MAX_UNCONFIRMED, error);
+    return true;
+}
+
+static bool ship(struct feed *feed, struct error *error)
+{
+    struct place *place = feed->place;
+    struct update zeroed = {0};
+    const struct update *update = place_fetch(place, error);
+    if (!update)
+        return place->reader.reading.type == READING_DAMAGE && refuse_damage(feed, error);
+    bool was_put = place->config->zero_rows
+                       ? zero_rows_convert(update, &zeroed, error) && put(feed, &zeroed, error)
+                       : put(feed, update, error);
+    update_free(&zeroed);
+    return was_put && settle(feed, feed->shipped_count == SINK_MAX_UNCONFIRMED, error);
+}
+
+/* For a sink that was added after such a run began. */
+static bool pass_unless_due(struct feed *feed, struct error *error)
+{
+    const struct place *place = feed->place;
+    const struct piece *piece = &place->reader.reading.content.piece;
+    if (place_is_due(place, &feed->ahead))
+        return failure(error, ERROR_FORMAT,
+                       "run %" PRIu64 " spans %" PRIu32 " hosts, whose pieces the %s format cannot "
+                       "carry; give the sink `format: safetensors`, or drop the backlog with "
+                       "`steprelay sink skip %s %s --all`",
+                       piece->run.number, piece->placement.hosts, place->config->format->name,
+                       place->stream, place->config->name);
+    cursor_pass(&feed->ahead, &place->reader.reading);
+    return true;
 }
 
 static bool take_record(struct feed *feed, struct error *error)
@@ -246,6 +297,12 @@ static bool take_record(struct feed *feed, struct error *error)
     enum verdict verdict;
     if (is_due && feed->shipped_count == 0)
         feed->events.awaits(feed->events.context, piece->pushed_at);
+    if (piece->placement.hosts > 1 && feed->place->config->format->id == FORMAT_EASYREC)
+        return pass_unless_due(feed, error);
+    bool in_lane = is_in_lane(&feed->ahead, &piece->placement);
+    /* The record is read again afterwards, since opening may rewind. */
+    if (!in_lane && !(tail_is_ours(feed) && piece->run.number < feed->tail.newest_run))
+        return enter_lane(feed, &piece->placement, error);
     if (!judge_run(feed, reading, &verdict, error)) {
         if (is_due)
             return false;
@@ -259,7 +316,7 @@ static bool take_record(struct feed *feed, struct error *error)
         return false;
     if (verdict == VERDICT_DELIVER && is_due)
         return ship(feed, error);
-    if (is_due)
+    if (is_due && in_lane)
         feed->ahead.written = (struct position){piece->run.number, reading->sequence};
     cursor_pass(&feed->ahead, reading);
     return true;
@@ -276,7 +333,8 @@ static bool take_reading(struct feed *feed, struct error *error)
     if (reading->type == READING_DAMAGE)
         log_event(LEVEL_WARNING, "journal_damage_passed", LOG_TEXT("stream", place->stream),
                   LOG_TEXT("sink", place->config->name), LOG_TEXT("error", reading->damage.text),
-                  LOG_TEXT("note", "it held no update that this sink needs; check the disk"));
+                  LOG_TEXT("note", "it held no update that this sink needs, unless a rank's "
+                                   "piece of a later one; check the disk"));
     cursor_pass(&feed->ahead, reading);
     return true;
 }

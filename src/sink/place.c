@@ -20,11 +20,13 @@ void place_init(struct place *place, const char *stream, const struct sink_confi
     };
     text_copy(place->hold.sink, sizeof place->hold.sink, config->name);
     reader_init(&place->reader, place->map);
+    joint_init(&place->joint, place->map);
 }
 
 void place_free(struct place *place)
 {
     reader_free(&place->reader);
+    joint_free(&place->joint);
     file_abandon(&place->file);
 }
 
@@ -68,8 +70,8 @@ bool place_load(struct place *place, struct error *error)
         return false;
     place->is_new = cursor.position == 0;
     place->cursor = cursor;
-    place->synced_position = cursor.position;
-    hold_move(place->holds, &place->hold, cursor.position, cursor.sequence);
+    place->synced_position = cursor_oldest_needed(&cursor);
+    hold_move(place->holds, &place->hold, place->synced_position, cursor.sequence);
     return true;
 }
 
@@ -81,15 +83,15 @@ bool place_commit(struct place *place, const struct cursor *cursor, bool durably
     place->is_new &= cursor->position == 0;
     if (place->disowned)
         return true;
+    uint64_t needed = cursor_oldest_needed(cursor);
     crash_point("cursor.before_write");
     bool saved = cursor_save(&place->file, cursor, error);
     crash_point("cursor.after_write");
-    if (saved &&
-        (durably || place->synced_position < map_view(place->map, cursor->position).segment.base)) {
+    if (saved && (durably || place->synced_position < map_view(place->map, needed).segment.base)) {
         saved = file_sync(&place->file, error);
         crash_point("cursor.after_sync");
         if (saved)
-            place->synced_position = cursor->position;
+            place->synced_position = needed;
     }
     hold_move(place->holds, &place->hold, place->synced_position, cursor->sequence);
     return saved;
@@ -100,7 +102,7 @@ bool place_rewind(struct place *place, struct position written, struct error *er
     struct cursor cursor = place->cursor;
     cursor.written = written;
     cursor.sequence = written.sequence;
-    cursor.position = 0;
+    cursor.position = cursor.floor = 0;
     cursor.bookmark = 0;
     place->synced_position = 0;
     hold_move(place->holds, &place->hold, 0, cursor.sequence);
@@ -141,35 +143,121 @@ static void report_missing_segments(struct place *place)
               place->map->directory);
 }
 
+/* What waited at a join counts too, so that a gap is one stretch of updates. */
+static uint64_t oldest_piece(const struct join_list *join)
+{
+    uint64_t oldest = join->floor != 0 ? join->floor : UINT64_MAX;
+    for (uint32_t i = 0; i < join->count; i++)
+        oldest = min_u64(oldest, join->pieces[i]);
+    return oldest;
+}
+
+/* A join record can outlive its pieces. A required sink that held them finds damage instead. */
+static void note_missing_pieces(const struct place *place, struct cursor *cursor)
+{
+    const struct reading *reading = &place->reader.reading;
+    if (!reading_is_join(reading) ||
+        oldest_piece(&reading->content.join) >= map_view(place->map, 0).oldest)
+        cursor->began_late = GAP_NONE;
+    else if (cursor->began_late != GAP_NONE)
+        cursor_add_gap(cursor, reading->sequence, cursor->began_late);
+    else if (!place->config->required)
+        cursor_add_gap(cursor, reading->sequence, GAP_LEFT_BEHIND);
+}
+
 bool place_read(struct place *place, struct cursor *cursor, struct error *error)
 {
     const struct reading *reading = &place->reader.reading;
     if (!reader_read(&place->reader, cursor->position, error))
         return false;
-    if (reading->type == READING_END || reading->sequence_before <= cursor->sequence)
+    if (reading->type == READING_END)
         return true;
     enum gap_reason reason = why_missing(place, cursor);
-    if (reason == GAP_LEFT_BEHIND && place->config->required)
-        report_missing_segments(place);
-    else
-        cursor_add_gap(cursor, reading->sequence_before, reason);
+    if (cursor->position == 0 && reading->start > SEGMENT_HEADER_BYTES)
+        cursor->began_late = reason;
+    if (reading->sequence_before > cursor->sequence) {
+        if (reason == GAP_LEFT_BEHIND && place->config->required)
+            report_missing_segments(place);
+        else
+            cursor_add_gap(cursor, reading->sequence_before, reason);
+    }
+    if (reading->type == READING_UPDATE)
+        note_missing_pieces(place, cursor);
     return true;
+}
+
+static const struct update *fetch_pieces(struct place *place, struct error *error)
+{
+    struct reading *reading = &place->reader.reading;
+    if (joint_load(&place->joint, &reading->content, false, error))
+        return joint_join(&place->joint, error);
+    if (error->kind != ERROR_DAMAGED)
+        return NULL;
+    if (!place->config->required &&
+        oldest_piece(&reading->content.join) < map_view(place->map, 0).oldest) {
+        error->kind = ERROR_STALE; /* it was left behind while it read */
+        return NULL;
+    }
+    reading->type = READING_DAMAGE;
+    reading->damage = *error;
+    return NULL;
+}
+
+const struct update *place_fetch(struct place *place, struct error *error)
+{
+    const struct reading *reading = &place->reader.reading;
+    if (reading_is_join(reading))
+        return fetch_pieces(place, error);
+    return reader_attach_payload(&place->reader, error) && reading->type == READING_UPDATE
+               ? &reading->content.update
+               : NULL;
+}
+
+struct frame_name place_frame_name(const struct place *place)
+{
+    const struct record_content *content = &place->reader.reading.content;
+    const struct placement *placement = &content->piece.placement;
+    return (struct frame_name){place->config->format, content->update.kind, content->update.step,
+                               placement->hosts > 1, placement->hosts > 1 ? placement->rank : 0};
+}
+
+void place_rest(struct place *place)
+{
+    reader_rest(&place->reader);
+    joint_rest(&place->joint);
+}
+
+/* Across hosts a reader must hear from every rank, also that it has nothing. */
+static bool has_content(const struct reading *reading)
+{
+    const struct record_content *content = &reading->content;
+    if (reading_is_join(reading))
+        return !content->join.is_empty;
+    return content->piece.placement.hosts > 1 || !update_is_empty(&content->update);
 }
 
 bool place_is_due(const struct place *place, const struct cursor *cursor)
 {
     const struct reading *reading = &place->reader.reading;
-    const struct update *update = &reading->content.update;
     if (reading->type == READING_END || reading->sequence <= cursor->sequence)
         return false;
     return reading->type == READING_DAMAGE ||
-           (reading->type == READING_UPDATE && !update_is_empty(update) &&
-            format_takes(place->config->format, update->kind));
+           (reading->type == READING_UPDATE && has_content(reading) &&
+            format_takes(place->config->format, reading->content.update.kind));
+}
+
+static uint64_t floor_after(uint64_t floor, const struct reading *reading)
+{
+    /* Damage may have been a piece, and may be mended. */
+    if (reading->type == READING_PIECE || reading->type == READING_DAMAGE)
+        return floor != 0 ? floor : reading->start;
+    return record_has_content(&reading->header) ? reading->content.join.floor : floor;
 }
 
 void cursor_pass(struct cursor *cursor, const struct reading *reading)
 {
     cursor->position = reading->end;
+    cursor->floor = floor_after(cursor->floor, reading);
     cursor->sequence = max_u64(cursor->sequence, reading->sequence);
     if (reading->type != READING_RUN && reading->type != READING_UPDATE)
         return;

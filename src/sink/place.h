@@ -7,8 +7,8 @@
 
 #include "config/config.h"
 #include "journal/cursor.h"
+#include "journal/joint.h"
 #include "journal/journal.h"
-#include "journal/reader.h"
 
 struct place {
     const char *stream;
@@ -17,9 +17,10 @@ struct place {
     struct holds *holds;
     struct hold hold;
     struct journal_reader reader;
+    struct joint joint;
     struct file file; /* open once the cursor is loaded */
     struct cursor cursor;
-    uint64_t synced_position; /* of the cursor as it would be after a power cut */
+    uint64_t synced_position; /* that the cursor would need after a power cut */
     atomic_bool disowned;     /* a successor has the file now */
     bool is_new;              /* it had no cursor, and has passed nothing yet */
 };
@@ -39,6 +40,13 @@ bool place_rewind(struct place *place, struct position written, struct error *er
 /* Reads the record at `cursor` into place->reader.reading. Updates that are missing before it
  * become the cursor's gap. */
 bool place_read(struct place *place, struct cursor *cursor, struct error *error);
+/* The update just read, with its arrays, and joined if it was pushed in pieces. It is valid until
+ * the next read. NULL also if the reading has become damage. */
+const struct update *place_fetch(struct place *place, struct error *error);
+/* Of the update just read. */
+struct frame_name place_frame_name(const struct place *place);
+/* Lets go of all that was read, so that an idle sink keeps no disk space in use. */
+void place_rest(struct place *place);
 /* The updates after the cursor's, up to `through`, become a gap. */
 void cursor_add_gap(struct cursor *cursor, uint64_t through, enum gap_reason reason);
 /* Moves `cursor` past the reading. */

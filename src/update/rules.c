@@ -60,16 +60,22 @@ static bool check_table(struct rules *rules, const struct entry *entry, struct e
     static const char remedy[] = "keep it, use another id, or begin a new run with start_step";
     struct table_rule given = {
         .id = entry->id,
-        .width = entry->full_width > 0 ? entry->full_width : (uint32_t)entry->shape[1],
+        .width = (uint32_t)entry_full_width(entry),
         .key_type = (uint8_t)entry->key_type,
         .value_type = (uint8_t)entry->value_type,
         .proposed = true,
     };
     uint32_t place = place_of(rules, entry->id);
+    bool has_rows = entry->shape[0] > 0;
     if (place == rules->table_count || rules->tables[place].id != entry->id)
-        return insert_table(rules, place, given, error);
+        return !has_rows || insert_table(rules, place, given, error);
 
     const struct table_rule *fixed = &rules->tables[place];
+    /* Deletes alone have no values, and need not know the width. */
+    if (!has_rows) {
+        given.value_type = fixed->value_type;
+        given.width = given.width > 0 ? given.width : fixed->width;
+    }
     if (given.width != fixed->width)
         return failure(error, ERROR_SHAPE,
                        "the row width is %" PRIu32 ", but this run has fixed it at %" PRIu32 "; %s",
@@ -85,10 +91,10 @@ static bool check_table(struct rules *rules, const struct entry *entry, struct e
     return true;
 }
 
-static bool check_step(const struct rules *rules, const struct update *update, struct error *error)
+static bool check_step(const struct rules *rules, int64_t last, const struct update *update,
+                       struct error *error)
 {
     const char *kind = kind_name(update->kind);
-    int64_t last = rules->last_step[update->kind];
     if (update->step <= last)
         return failure(error, ERROR_STEP,
                        "%s step %" PRId64 " is not above this run's last %s step, %" PRId64
@@ -112,15 +118,16 @@ static void drop_proposals(struct rules *rules)
     rules->table_count = kept;
 }
 
-bool rules_check(struct rules *rules, const struct update *update, struct error *error)
+bool rules_check_after(struct rules *rules, int64_t last_step, const struct update *update,
+                       struct error *error)
 {
     drop_proposals(rules);
-    if (!check_step(rules, update, error))
+    if (!check_step(rules, last_step, update, error))
         return false;
     for (uint32_t i = 0; update->kind == KIND_SPARSE && i < update->entry_count; i++) {
         const struct entry *entry = &update->entries[i];
-        /* An entry without rows often has an arbitrary shape and type. */
-        if (entry->shape[0] > 0 && !check_table(rules, entry, error)) {
+        /* An empty entry often has an arbitrary shape and type. */
+        if (!entry_is_empty(entry) && !check_table(rules, entry, error)) {
             entry_add_context(update, entry, error);
             drop_proposals(rules);
             return false;
@@ -129,11 +136,21 @@ bool rules_check(struct rules *rules, const struct update *update, struct error 
     return true;
 }
 
+bool rules_check(struct rules *rules, const struct update *update, struct error *error)
+{
+    return rules_check_after(rules, rules->last_step[update->kind], update, error);
+}
+
+void rules_accept_tables(struct rules *rules)
+{
+    for (uint32_t i = 0; i < rules->table_count; i++)
+        rules->tables[i].proposed = false;
+}
+
 void rules_accept(struct rules *rules, const struct update *update)
 {
     rules->last_step[update->kind] = update->step;
-    for (uint32_t i = 0; i < rules->table_count; i++)
-        rules->tables[i].proposed = false;
+    rules_accept_tables(rules);
 }
 
 int64_t rules_newest_step(const struct rules *rules)

@@ -33,6 +33,10 @@ void rules_free(struct rules *rules);
  * update that passed last and cannot fail. */
 bool rules_check(struct rules *rules, const struct update *update, struct error *error);
 void rules_accept(struct rules *rules, const struct update *update);
+/* The same two for one of several ranks, which share the tables but each have their own steps. */
+bool rules_check_after(struct rules *rules, int64_t last_step, const struct update *update,
+                       struct error *error);
+void rules_accept_tables(struct rules *rules);
 /* The highest step of any kind, else start_step. */
 int64_t rules_newest_step(const struct rules *rules);
 

@@ -173,7 +173,7 @@ static void write_piece(struct journal_writer *writer, enum update_kind kind, in
     struct error error;
     piece_encode(&(struct piece){{9, 10, 8}, UNSHARDED, 5, (uint64_t)step, 1}, &body);
     descriptor_encode(&update, &body);
-    REQUIRE(writer_append(writer, &body, &payload, &error));
+    REQUIRE(writer_append(writer, RECORD_PIECE, true, &body, &payload, &error));
     bytes_free(&body);
 }
 
@@ -185,7 +185,8 @@ static uint64_t write_history(struct journal_writer *writer)
     struct file file;
     struct error error;
     run_encode(&(struct run){9, 10, 8}, &run);
-    REQUIRE(writer_open(writer, &recovery, &error) && writer_append(writer, &run, NULL, &error));
+    REQUIRE(writer_open(writer, &recovery, &error) &&
+            writer_append(writer, RECORD_RUN, false, &run, NULL, &error));
     bytes_free(&run);
     write_piece(writer, KIND_SPARSE, 11);
     REQUIRE(writer_commit(writer, &error) && writer_prepare(writer, 0, &error));

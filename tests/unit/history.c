@@ -74,8 +74,8 @@ static void append_run(struct written *record, struct bytes *body)
     struct facts *facts = &record->facts;
     struct run run = {facts->run.number + 1, (int64_t)sample_below(50), facts->run.number};
     *facts = (struct facts){run, facts->sequence, .last_step = {NO_STEP, NO_STEP}};
-    run_encode(&run, body);
-    ck_assert(writer_append(&history.writer, body, NULL, &error));
+    run_record_encode(&run, &UNSHARDED, body);
+    ck_assert(writer_append(&history.writer, RECORD_RUN, false, body, NULL, &error));
 }
 
 static void append_piece(struct written *record, struct bytes *body)
@@ -97,7 +97,7 @@ static void append_piece(struct written *record, struct bytes *body)
                  body);
     descriptor_encode(&sample.update, body);
     struct payload payload = {sample.payload, -1, 0, update_payload_bytes(&sample.update)};
-    ck_assert(writer_append(&history.writer, body, &payload, &error));
+    ck_assert(writer_append(&history.writer, RECORD_PIECE, true, body, &payload, &error));
 }
 
 void history_append(void)

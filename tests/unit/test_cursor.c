@@ -10,8 +10,8 @@ enum {
     COPY_BYTES = 512
 };
 
-static const struct cursor saved = {1,    2, 3, 8, 5, NO_STEP, {6, 7}, 9, {GAP_SKIPPED, 10, 11},
-                                    true, 12};
+static const struct cursor saved = {
+    1, 2, 3, 8, 5, NO_STEP, {6, 7}, 9, {GAP_SKIPPED, 10, 11}, true, 12, 4, GAP_LOST, 13, 14};
 static struct error error;
 static struct cursor loaded;
 
@@ -43,7 +43,8 @@ START_TEST(every_field_survives_any_one_flipped_byte)
                   position_equal(loaded.written, saved.written) && loaded.bookmark == 9 &&
                   loaded.last_gap.reason == GAP_SKIPPED && loaded.last_gap.first_sequence == 10 &&
                   loaded.last_gap.last_sequence == 11 && loaded.gap_open &&
-                  loaded.dropped_updates == 12);
+                  loaded.dropped_updates == 12 && loaded.floor == 4 &&
+                  loaded.began_late == GAP_LOST && loaded.host == 13 && loaded.hosts == 14);
     }
     bytes_free(&content);
 }

@@ -102,7 +102,7 @@ START_TEST(a_later_version_is_refused_and_left_as_it_is)
     struct journal_reader reader; /* must not take it for damage, which an operator may skip */
     reader_init(&reader, &history.map);
     ck_assert(!reader_read(&reader, 0, &error));
-    expect_error(&error, ERROR_FORMAT, "journal version 2");
+    expect_error(&error, ERROR_FORMAT, "journal version 3");
     reader_free(&reader);
     bytes_free(&file);
     bytes_free(&after);
@@ -130,12 +130,15 @@ START_TEST(the_least_recent_client_is_forgotten_first)
     struct memory memory;
     struct update update = {.kind = KIND_DENSE};
     memory_init(&memory);
+    memory_begin_run(&memory, &(struct run){1, NO_STEP, 0}, &UNSHARDED);
     for (uint64_t client = 1; client <= MEMORY_MAX_CLIENTS + 1; client++) {
-        ck_assert(memory_add_piece(&memory, &(struct piece){.client = client, .number = 1}, &update,
-                                   &error));
+        ck_assert(memory_add_piece(
+            &memory, &(struct piece){.placement = UNSHARDED, .client = client, .number = 1},
+            &update, 1, &error));
         update.step++;
-        ck_assert(memory_add_piece(&memory, &(struct piece){.client = 1, .number = client}, &update,
-                                   &error));
+        ck_assert(memory_add_piece(
+            &memory, &(struct piece){.placement = UNSHARDED, .client = 1, .number = client},
+            &update, 1, &error));
         update.step++;
     }
     ck_assert_uint_eq(memory_client_number(&memory, 1), MEMORY_MAX_CLIENTS + 1);

@@ -1,0 +1,103 @@
+#include "daemon/ranks.h"
+
+#include "base/alloc.h"
+#include "base/clock.h"
+#include "daemon/trainer.h"
+
+static const struct assembled *overdue_step(const struct stream *stream)
+{
+    const struct rank_watch *watch = &stream->rank_watch;
+    bool is_overdue = watch->since != 0 &&
+                      clock_steady() - watch->since > stream->daemon->config->limits.rank_timeout;
+    const struct assembled *awaited = assembly_awaited(&stream->accepted.assembly);
+    return is_overdue && awaited && awaited->step == watch->step ? awaited : NULL;
+}
+
+static void follow_awaited_step(struct stream *stream)
+{
+    struct rank_watch *watch = &stream->rank_watch;
+    const struct assembled *awaited = assembly_awaited(&stream->accepted.assembly);
+    uint64_t run = stream->accepted.run.number;
+    /* While the journal holds all ranks back, none of them is to blame. */
+    bool is_excused = stream->status.state != JOURNAL_OK && !overdue_step(stream);
+    if (!awaited)
+        watch->since = 0;
+    else if (watch->since == 0 || watch->run != run || watch->step != awaited->step || is_excused)
+        *watch = (struct rank_watch){run, awaited->step, clock_steady(), watch->trouble};
+}
+
+void ranks_refresh(struct stream *stream)
+{
+    struct rank_watch *watch = &stream->rank_watch;
+    struct outage_timing timing = {stream->daemon->config->limits.summary_interval, 0};
+    char missing[RANKS_TEXT_BYTES];
+    follow_awaited_step(stream);
+    const struct assembled *overdue = overdue_step(stream);
+    enum outage_news news =
+        outage_observe(&watch->trouble, overdue != NULL, clock_steady(), timing);
+    if (news == OUTAGE_ENDED)
+        log_event(LEVEL_INFO, "ranks_no_longer_missing", LOG_TEXT("stream", stream->name));
+    if (news == OUTAGE_NO_NEWS || !overdue)
+        return;
+    assembled_print_ranks(overdue, false, missing);
+    log_event(news == OUTAGE_BEGAN ? LEVEL_ERROR : LEVEL_WARNING, "ranks_missing",
+              LOG_TEXT("stream", stream->name), LOG_INT("run", watch->run),
+              LOG_INT("step", overdue->step), LOG_TEXT("ranks", missing),
+              LOG_SECONDS("duration", clock_steady() - watch->since));
+}
+
+struct rank_counts ranks_count(const struct stream *stream)
+{
+    const struct assembly *assembly = &stream->accepted.assembly;
+    const struct assembled *overdue = overdue_step(stream);
+    uint64_t since = stream->rank_watch.since;
+    struct rank_counts counts = {
+        .world_size = stream->accepted.placement.world_size,
+        .waiting_updates = assembly->count,
+        .wait = since != 0 ? clock_steady() - since : 0,
+        .missing = overdue ? overdue->missing : 0,
+        .has_ended = stream->accepted.end_cause[0] != '\0',
+    };
+    for (const struct trainer *trainer = stream->trainer; trainer; trainer = trainer->next)
+        counts.connected++;
+    for (uint32_t i = 0; i < assembly->count; i++)
+        counts.waiting_bytes += assembly->updates[i].bytes;
+    return counts;
+}
+
+bool ranks_is_missing(const struct stream *stream, uint32_t rank)
+{
+    const struct assembled *overdue = overdue_step(stream);
+    return overdue && rank < overdue->count && !overdue->pieces[rank];
+}
+
+static bool is_connected(const struct stream *stream, uint32_t rank)
+{
+    return stream_find_trainer(stream, rank) != NULL;
+}
+
+static void add_ranks(json_object *object, const char *key, const struct stream *stream,
+                      bool (*belongs)(const struct stream *stream, uint32_t rank))
+{
+    json_object *ranks = json_add_array(object, key);
+    for (uint32_t rank = 0; rank < stream->accepted.placement.world_size; rank++)
+        if (belongs(stream, rank))
+            json_object_array_add(ranks, alloc_checked(json_object_new_int64(rank)));
+}
+
+void ranks_add_status(json_object *object, const struct stream *stream)
+{
+    const struct memory *accepted = &stream->accepted;
+    const struct assembled *awaited = assembly_awaited(&accepted->assembly);
+    struct rank_counts counts = ranks_count(stream);
+    json_add_count(object, "world_size", counts.world_size);
+    json_add_count(object, "host", accepted->placement.host);
+    json_add_count(object, "hosts", accepted->placement.hosts);
+    add_ranks(object, "connected_ranks", stream, is_connected);
+    add_ranks(object, "missing_ranks", stream, ranks_is_missing);
+    json_add_optional(object, "waiting_step", awaited ? awaited->step : NO_STEP);
+    json_add_seconds(object, "waiting_seconds", counts.wait);
+    json_add_count(object, "waiting_updates", counts.waiting_updates);
+    json_add_count(object, "waiting_bytes", counts.waiting_bytes);
+    json_add_text(object, "run_error", counts.has_ended ? accepted->end_cause : NULL);
+}

@@ -1,0 +1,72 @@
+/* Which sparse steps have every rank's piece, and which update may go next. No I/O, any thread.
+ *
+ * Updates go by step, and within a step sparse, dense, state. One that is whole goes as soon as no
+ * incomplete step stands before it. The order depends only on the order of assembly_add. */
+#pragma once
+
+#include "base/bytes.h"
+#include "update/update.h"
+
+struct assembled {
+    enum update_kind kind;
+    int64_t step;
+    uint32_t rank;    /* that pushed its first piece */
+    uint32_t count;   /* of `pieces`: the world size if it is sparse, else 1 */
+    uint32_t missing; /* 0: it is whole */
+    uint64_t *pieces; /* by rank: where the caller has each, or 0 */
+    uint64_t oldest;  /* the lowest of those */
+    uint64_t bytes;
+};
+
+struct assembly {
+    uint32_t world_size;
+    int64_t last_step[KIND_COUNT]; /* of the updates that became ready, or NO_STEP */
+    struct assembled *updates;     /* the ready ones in their order, then those that wait */
+    uint32_t ready;
+    uint32_t count;
+};
+
+/* One rank's push. */
+struct arrival {
+    uint32_t rank;
+    enum update_kind kind;
+    int64_t step;
+    uint64_t bytes;
+};
+
+/* `assembly` is zeroed or was in use. */
+void assembly_reset(struct assembly *assembly, uint32_t world_size);
+void assembly_free(struct assembly *assembly);
+
+/* For a rank whose own steps rise. ERROR_RANKS if the push shows that a step can never be whole,
+ * and ERROR_STEP if another rank's update of that kind is in its way. */
+bool assembly_check(const struct assembly *assembly, const struct arrival *arrival,
+                    struct error *error);
+/* `place` is not 0. It fails only for lack of memory, so it also takes pieces between which some
+ * were lost. */
+bool assembly_add(struct assembly *assembly, const struct arrival *arrival, uint64_t place,
+                  struct error *error);
+/* Gives a piece that is there another place. */
+void assembly_move(struct assembly *assembly, const struct arrival *arrival, uint64_t place);
+/* Forgets the updates of a kind up to `step`, ready or not. */
+void assembly_remove(struct assembly *assembly, enum update_kind kind, int64_t step);
+
+/* These two give NULL if there is none, and else what is valid until the next change. */
+const struct assembled *assembly_find(const struct assembly *assembly, enum update_kind kind,
+                                      int64_t step);
+/* The oldest incomplete step, for which all else waits. */
+const struct assembled *assembly_awaited(const struct assembly *assembly);
+/* The lowest place among the updates from index `first` on, or 0 if there is none. */
+uint64_t assembly_oldest_place(const struct assembly *assembly, uint32_t first);
+
+enum {
+    RANKS_TEXT_BYTES = 160
+};
+
+/* "rank 3" or "ranks 0, 2-5": those whose pieces a sparse step has, or lacks. */
+void assembled_print_ranks(const struct assembled *update, bool present,
+                           char out[RANKS_TEXT_BYTES]);
+
+void assembly_encode(const struct assembly *assembly, struct bytes *out);
+/* Fills an assembly that was just reset. A failure sticks in `in`. */
+void assembly_decode(struct scanner *in, struct assembly *assembly);
