@@ -1,0 +1,255 @@
+#include "reader/crew.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+
+#include "base/alloc.h"
+#include "base/clock.h"
+#include "reader/absent.h"
+#include "reader/scout.h"
+
+struct member {
+    struct tap tap;
+    bool at_end; /* as of this call */
+};
+
+struct crew {
+    struct weave weave;
+    struct scout scout;
+    struct member *members;
+    uint32_t count;
+    bool has_ended;
+    bool is_broken;
+    struct error failure;
+};
+
+static uint64_t run_of(const struct crew *crew)
+{
+    return crew->weave.run.run.number;
+}
+
+static struct lane_start start_above(uint64_t run, int64_t floor)
+{
+    if (floor == NO_STEP)
+        return start_after_run(run - 1);
+    return (struct lane_start){.after_step = floor, .after_run = run, .unfiltered = true};
+}
+
+/* The milestone's own step is read again, to count what came after it. */
+static int64_t floor_below(const struct milestone *milestone)
+{
+    return milestone->step > 0 ? milestone->step - 1 : NO_STEP;
+}
+
+struct lane_start crew_lane_start(uint64_t run, const struct milestone *milestone)
+{
+    return start_above(run, floor_below(milestone));
+}
+
+static void begin(struct crew *crew, struct manifest run, struct weave_start start)
+{
+    if (start.floor <= run.run.start_step)
+        start.floor = NO_STEP;
+    weave_free(&crew->weave);
+    weave_init(&crew->weave, &run, &start);
+    struct lane_start oldest = {.after_step = NO_STEP, .from_oldest = true};
+    for (uint32_t host = 0; host < crew->count; host++) {
+        crew->members[host].at_end = false;
+        tap_move(&crew->members[host].tap,
+                 start.from_oldest ? oldest : start_above(run.run.number, start.floor));
+    }
+}
+
+/* In strides that grow, since the sparse step before a checkpoint may lie anywhere. */
+static void begin_earlier(struct crew *crew)
+{
+    struct weave_start start = crew->weave.start;
+    int64_t back = start.omit_through - start.floor;
+    start.floor = back > start.floor / 16 ? NO_STEP : start.floor - 15 * back - 1;
+    begin(crew, crew->weave.run, start);
+}
+
+struct crew *crew_open(const struct lane_backend *backend, const struct source *source,
+                       const struct manifest *run, const struct lane_start *start,
+                       struct error *error)
+{
+    if (!weave_check_placement(run, error))
+        return NULL;
+    struct crew *crew = alloc_zeroed(1, sizeof *crew);
+    crew->count = run->placement.hosts;
+    crew->members = alloc_zeroed(crew->count, sizeof *crew->members);
+    for (uint32_t host = 0; host < crew->count; host++)
+        crew->members[host].tap = tap_make(backend, source, host, *start);
+    scout_init(&crew->scout, backend, source, run->run.number);
+
+    struct weave_start from = {.floor = NO_STEP, .omit_through = NO_STEP};
+    if (start->after.run == run->run.number &&
+        milestone_of_sequence(start->after.sequence, &from.milestone)) {
+        from.has_milestone = true;
+        from.floor = floor_below(&from.milestone);
+    } else if (start->after_run == run->run.number) {
+        from.floor = from.omit_through = start->after_step;
+    } else {
+        from.from_oldest = start->from_oldest;
+    }
+    begin(crew, *run, from);
+    return crew;
+}
+
+static bool is_open(const struct crew *crew, uint32_t host)
+{
+    return !crew->weave.tracks.hosts[host].is_closed && !crew->members[host].at_end;
+}
+
+static bool read_once(struct crew *crew, uint32_t host, uint64_t patience, uint64_t deadline,
+                      struct error *error)
+{
+    struct member *member = &crew->members[host];
+    struct host_track *lane = &crew->weave.tracks.hosts[host];
+    if (!tap_look(&member->tap, patience, deadline, error))
+        return failure_in(error, "host %" PRIu32 " of run %" PRIu64, host, run_of(crew));
+    const struct held_update *ahead = member->tap.ahead;
+    if (!ahead) {
+        member->at_end = true;
+        lane->is_closed = host >= crew->scout.hosts_kept;
+    } else if (ahead->manifest.run.number == run_of(crew)) {
+        crew->is_broken = !weave_add(&crew->weave, host, tap_take(&member->tap), &crew->failure);
+    } else {
+        lane->is_closed = ahead->manifest.run.number > run_of(crew);
+        tap_drop(&member->tap);
+    }
+    return true;
+}
+
+/* One update from each in turn, so that no lane is read far for a rank that is in another. */
+static bool read_wanted(struct crew *crew, uint64_t deadline, struct error *error)
+{
+    for (bool more = true; more;) {
+        more = false;
+        for (uint32_t host = 0; host < crew->count && !crew->is_broken; host++) {
+            struct position position;
+            if (tracks_rewind(&crew->weave.tracks, host, &position)) {
+                tap_move(&crew->members[host].tap, start_after(position));
+                crew->members[host].at_end = false;
+            }
+            if (!is_open(crew, host) || !weave_wants(&crew->weave, host))
+                continue;
+            if (!read_once(crew, host, 0, deadline, error))
+                return false;
+            more = true;
+        }
+    }
+    return true;
+}
+
+static void forget_ends(struct crew *crew)
+{
+    for (uint32_t host = 0; host < crew->count; host++)
+        crew->members[host].at_end = false;
+}
+
+/* A later run shows in host 0's lane. While that host is only a little ahead, reading on costs
+ * nothing. Beyond that, the scout reads the lane a second time and keeps none of it. */
+static bool look_for_later_runs(struct crew *crew, uint64_t deadline, struct error *error)
+{
+    const struct tracks *tracks = &crew->weave.tracks;
+    while (is_open(crew, 0) && !crew->is_broken && tracks_have_room(tracks, 0))
+        if (!read_once(crew, 0, 0, deadline, error))
+            return false;
+    return scout_look(&crew->scout, !crew->members[0].at_end, deadline, error);
+}
+
+/* The run ends where it broke. A later run makes up for that only if it began before. */
+static bool end_broken(struct crew *crew, uint64_t deadline, struct error *error)
+{
+    if (!scout_look(&crew->scout, true, deadline, error))
+        return false;
+    const struct run *later = &crew->scout.next_run;
+    crew->has_ended = later->number != 0 && later->start_step < crew->weave.broken_step;
+    if (crew->has_ended)
+        return true;
+    *error = crew->failure;
+    if (later->number != 0)
+        error_add_remedy(error,
+                         "run %" PRIu64 " went on from step %" PRId64 ", so load that checkpoint "
+                         "and begin with after_step",
+                         later->number, later->start_step);
+    return failure_in(error, "run %" PRIu64, run_of(crew));
+}
+
+static bool wait_on_one(struct crew *crew, uint64_t patience, uint64_t deadline,
+                        struct error *error)
+{
+    forget_ends(crew);
+    uint32_t host = 0;
+    while (host + 1 < crew->count && (!is_open(crew, host) || !weave_wants(&crew->weave, host)))
+        host++;
+    return read_once(crew, host, min_u64(patience, LANE_TURN), deadline, error);
+}
+
+static bool weave_on(struct crew *crew, enum weave_result *result, struct held_update **held,
+                     struct error *error)
+{
+    *result = weave_next(&crew->weave, held, &crew->failure);
+    crew->has_ended = *result == WEAVE_ENDED;
+    if (*result == WEAVE_BEGAN_LATE)
+        begin_earlier(crew);
+    if (*result != WEAVE_FAILED)
+        return true;
+    *error = crew->failure;
+    crew->is_broken = error->kind == ERROR_RANKS;
+    return crew->is_broken;
+}
+
+bool crew_next(struct crew *crew, uint64_t patience, uint64_t deadline, struct held_update **held,
+               struct error *error)
+{
+    uint64_t began = clock_steady();
+    *held = NULL;
+    forget_ends(crew);
+    while (!*held && !crew->has_ended) {
+        if (!read_wanted(crew, deadline, error))
+            return false;
+        if (crew->is_broken)
+            return end_broken(crew, deadline, error);
+        enum weave_result result;
+        if (!weave_on(crew, &result, held, error))
+            return false;
+        if (result != WEAVE_WAITS)
+            continue;
+
+        uint32_t hosts_kept = crew->scout.hosts_kept;
+        if (!look_for_later_runs(crew, deadline, error))
+            return false;
+        uint64_t left = patience - min_u64(patience, clock_steady() - began);
+        if (crew->scout.hosts_kept < hosts_kept || crew->is_broken)
+            forget_ends(crew);
+        else if (left == 0)
+            return true;
+        else if (!wait_on_one(crew, left, deadline, error))
+            return false;
+    }
+    return true;
+}
+
+bool crew_has_ended(const struct crew *crew)
+{
+    return crew->has_ended;
+}
+
+void crew_explain(const struct crew *crew, struct error *error)
+{
+    absent_explain(&crew->weave.tracks, run_of(crew), error);
+}
+
+void crew_close(struct crew *crew)
+{
+    if (!crew)
+        return;
+    for (uint32_t host = 0; host < crew->count; host++)
+        tap_close(&crew->members[host].tap);
+    scout_close(&crew->scout);
+    weave_free(&crew->weave);
+    free(crew->members);
+    free(crew);
+}
