@@ -1,5 +1,8 @@
 #include "base/json.h"
 
+#include <float.h>
+#include <stdlib.h>
+
 #include "base/alloc.h"
 #include "base/clock.h"
 #include "base/text.h"
@@ -21,6 +24,13 @@ const char *json_text(json_object *object)
         object, JSON_C_TO_STRING_PLAIN | JSON_C_TO_STRING_NOSLASHESCAPE));
 }
 
+const char *json_pretty_text(json_object *object)
+{
+    return alloc_checked((char *)json_object_to_json_string_ext(
+        object,
+        JSON_C_TO_STRING_PRETTY | JSON_C_TO_STRING_SPACED | JSON_C_TO_STRING_NOSLASHESCAPE));
+}
+
 json_object *json_add_object(json_object *object, const char *key)
 {
     return add(object, key, json_object_new_object());
@@ -29,6 +39,13 @@ json_object *json_add_object(json_object *object, const char *key)
 json_object *json_add_array(json_object *object, const char *key)
 {
     return add(object, key, json_object_new_array());
+}
+
+json_object *json_append_object(json_object *array)
+{
+    json_object *object = json_create();
+    json_object_array_add(array, object);
+    return object;
 }
 
 void json_add_null(json_object *object, const char *key)
@@ -49,6 +66,16 @@ void json_add_count(json_object *object, const char *key, uint64_t value)
 void json_add_integer(json_object *object, const char *key, int64_t value)
 {
     add(object, key, json_object_new_int64(value));
+}
+
+void json_add_number(json_object *object, const char *key, double value)
+{
+    char digits[32];
+    for (int precision = DBL_DIG; precision <= DBL_DECIMAL_DIG; precision++)
+        if (text_format(digits, sizeof digits, "%.*g", precision, value) &&
+            strtod(digits, NULL) == value)
+            break;
+    add(object, key, json_object_new_double_s(value, digits));
 }
 
 void json_add_optional(json_object *object, const char *key, int64_t value)

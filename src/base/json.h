@@ -8,13 +8,17 @@
 json_object *json_create(void);
 /* Compact, and valid while `object` is. */
 const char *json_text(json_object *object);
-/* These two return the new member, which `object` owns. */
+const char *json_pretty_text(json_object *object);
+/* These three return the new member, which `object` owns. */
 json_object *json_add_object(json_object *object, const char *key);
 json_object *json_add_array(json_object *object, const char *key);
+json_object *json_append_object(json_object *array);
 void json_add_null(json_object *object, const char *key);
 void json_add_bool(json_object *object, const char *key, bool value);
 void json_add_count(json_object *object, const char *key, uint64_t value);
 void json_add_integer(json_object *object, const char *key, int64_t value);
+/* A finite one, in the fewest digits that keep it exact. */
+void json_add_number(json_object *object, const char *key, double value);
 /* null if it is negative, as an absent step is. */
 void json_add_optional(json_object *object, const char *key, int64_t value);
 void json_add_seconds(json_object *object, const char *key, uint64_t duration);

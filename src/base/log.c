@@ -96,7 +96,10 @@ static void put_field(struct bytes *line, bool json, struct log_field field)
     } else if (field.type == FIELD_SECONDS) {
         text_format(number, sizeof number, "%.6f", clock_seconds((uint64_t)field.number));
         put(line, number);
-    } else if (json || needs_quotes(field.text)) {
+    } else if (field.type == FIELD_NUMBER) {
+        text_format(number, sizeof number, "%.15g", field.real);
+        put(line, number);
+    } else if (json ? field.type != FIELD_JSON : needs_quotes(field.text)) {
         put_quoted(line, field.text);
     } else {
         put(line, field.text);

@@ -29,15 +29,21 @@ struct log_field {
     enum {
         FIELD_TEXT,
         FIELD_INTEGER,
-        FIELD_SECONDS
+        FIELD_SECONDS,
+        FIELD_NUMBER,
+        FIELD_JSON
     } type;
     const char *text; /* NULL leaves a text field out */
     int64_t number;
+    double real;
 };
 
-#define LOG_TEXT(name, value) ((struct log_field){name, FIELD_TEXT, value, 0})
-#define LOG_INT(name, value) ((struct log_field){name, FIELD_INTEGER, NULL, (int64_t)(value)})
-#define LOG_SECONDS(name, time) ((struct log_field){name, FIELD_SECONDS, NULL, (int64_t)(time)})
+#define LOG_TEXT(name, value) ((struct log_field){name, FIELD_TEXT, value, 0, 0})
+#define LOG_INT(name, value) ((struct log_field){name, FIELD_INTEGER, NULL, (int64_t)(value), 0})
+#define LOG_SECONDS(name, time) ((struct log_field){name, FIELD_SECONDS, NULL, (int64_t)(time), 0})
+#define LOG_NUMBER(name, value) ((struct log_field){name, FIELD_NUMBER, NULL, 0, value})
+/* One line of JSON. It is a value of its own in a JSON log, and quoted text in the other. */
+#define LOG_JSON(name, text) ((struct log_field){name, FIELD_JSON, text, 0, 0})
 
 /* log_event(LEVEL_INFO, "run_started", LOG_TEXT("stream", name), LOG_INT("run", run)) */
 #define log_event(level, event, ...)                                                               \

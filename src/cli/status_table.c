@@ -6,6 +6,7 @@
 
 #include "cli/output.h"
 #include "cli/request.h"
+#include "cli/status_evaluation.h"
 #include "config/words.h"
 
 typedef void visitor(void *context, const char *stream, const char *sink, struct json_object *item);
@@ -62,7 +63,12 @@ static void add_stream(void *table, const char *name, const char *sink, struct j
     table_add(table, "%" PRIu64, count_of(stream, "updates"));
     table_add(table, "%s of %s", size_show(count_of(stream, "journal_bytes"), used),
               size_show(count_of(stream, "journal_quota_bytes"), quota));
-    table_add(table, "%s", report_text(stream, "writer_pid", "-"));
+    struct json_object *ranks = json_object_object_get(stream, "connected_ranks");
+    if (count_of(stream, "world_size") > 1 && json_object_is_type(ranks, json_type_array))
+        table_add(table, "%zu of %" PRIu64 " ranks", json_object_array_length(ranks),
+                  count_of(stream, "world_size"));
+    else
+        table_add(table, "%s", report_text(stream, "writer_pid", "-"));
     table_add(table, "%s", report_text(stream, "run", "-"));
 }
 
@@ -96,6 +102,38 @@ static void start_note(bool *started)
     *started = true;
 }
 
+static void print_ranks(bool *started, const char *name, struct json_object *stream)
+{
+    struct json_object *missing = json_object_object_get(stream, "missing_ranks");
+    size_t count =
+        json_object_is_type(missing, json_type_array) ? json_object_array_length(missing) : 0;
+    const char *ended = report_text(stream, "run_error", NULL);
+    char ranks[200] = "";
+    for (size_t i = 0, used = 0; i < count; i++, used = strlen(ranks)) {
+        if (used + 40 > sizeof ranks) {
+            text_format(ranks + used, sizeof ranks - used, " and %zu more", count - i);
+            break;
+        }
+        text_format(ranks + used, sizeof ranks - used, "%s%d", i ? ", " : "",
+                    json_object_get_int(json_object_array_get_idx(missing, i)));
+    }
+    if (count > 0 || ended)
+        start_note(started);
+    if (count > 0)
+        print_line(stdout, "%s: sparse step %s waits for rank%s %s", name,
+                   report_text(stream, "waiting_step", "?"), plural(count), ranks);
+    if (ended)
+        print_line(stdout, "%s: %s", name, ended);
+}
+
+static void print_evaluation(void *unused, const char *stream, const char *sink,
+                             struct json_object *item)
+{
+    (void)unused;
+    if (!sink)
+        status_evaluation_print(stream, item);
+}
+
 static void print_notes(void *started, const char *stream, const char *sink,
                         struct json_object *item)
 {
@@ -103,6 +141,8 @@ static void print_notes(void *started, const char *stream, const char *sink,
     const char *state = report_text(item, "state", "");
     struct json_object *gap = report_object(item, "last_gap");
     bool paused = sink && strcmp(state, "paused") == 0;
+    if (!sink)
+        print_ranks(started, stream, item);
     if (problem || gap || paused)
         start_note(started);
     if (problem)
@@ -172,6 +212,7 @@ void status_table_print(struct json_object *report)
     if (streams && json_object_object_length(streams) > 0) {
         print_table(streams, stream_titles, add_stream);
         print_table(streams, sink_titles, add_sink);
+        visit_all(streams, print_evaluation, NULL);
         visit_all(streams, print_notes, &started);
     } else {
         printf("\nNo streams yet. One that matches a pattern appears when a trainer connects.\n");

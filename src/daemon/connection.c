@@ -8,8 +8,11 @@
 
 #include "base/alloc.h"
 #include "base/clock.h"
+#include "daemon/evaluator.h"
 #include "daemon/operator.h"
+#include "daemon/roster.h"
 #include "daemon/trainer.h"
+#include "protocol/evaluation.h"
 
 #define FIRST_MESSAGE_MAX_BYTES (4 * KIB)
 #define READ_BYTES (64 * KIB)
@@ -92,6 +95,25 @@ bool connection_peer_has_closed(const struct connection *connection)
     return poll(&probe, 1, 0) > 0;
 }
 
+struct stream *connection_enter_stream(struct connection *connection, const char *name,
+                                       struct error *error)
+{
+    struct daemon *daemon = connection->daemon;
+    const struct stream_config *config = config_find_stream(daemon->config, name);
+    if (!config) {
+        (void)roster_refuse_unknown(daemon, &connection->peer, name, error);
+        return NULL;
+    }
+    /* Access comes first, so that a stranger cannot use up the streams that patterns may open. */
+    bool allowed = peer_may_write(&connection->peer, config, name, error);
+    struct stream *stream = allowed ? roster_admit(daemon, name, error) : roster_find(daemon, name);
+    if (stream) {
+        connection->refusal_counts = stream->totals.refusals;
+        connection->stream_name = stream->name;
+    }
+    return allowed ? stream : NULL;
+}
+
 struct scanner connection_input(const struct connection *connection)
 {
     const struct bytes *in = &connection->in;
@@ -104,6 +126,14 @@ void connection_consume(struct connection *connection, size_t size)
     connection->in_taken += size;
 }
 
+static uint64_t message_limit(const struct connection *connection, const uint8_t *header)
+{
+    if (connection->role)
+        return MESSAGE_MAX_BYTES;
+    return evaluator_takes((uint16_t)load_le(header + 4, 2)) ? CALL_MAX_BYTES
+                                                             : FIRST_MESSAGE_MAX_BYTES;
+}
+
 bool connection_next_message(struct connection *connection, struct message_header *header,
                              struct scanner *body)
 {
@@ -111,8 +141,7 @@ bool connection_next_message(struct connection *connection, struct message_heade
     struct error error;
     if (connection->stage > STAGE_DRAINING || input.left < MESSAGE_HEADER_BYTES)
         return false;
-    uint64_t limit = connection->role ? MESSAGE_MAX_BYTES : FIRST_MESSAGE_MAX_BYTES;
-    if (!message_header_decode(input.at, limit, header, &error)) {
+    if (!message_header_decode(input.at, message_limit(connection, input.at), header, &error)) {
         connection_refuse(connection, 0, &error);
         return false;
     }
@@ -148,9 +177,13 @@ static void take_first_message(struct connection *connection)
         taken = operator_ask_status(connection);
     else if (header.type == MESSAGE_STEER)
         taken = operator_steer(connection, body, &error);
+    else if (evaluator_takes(header.type))
+        taken = check_count(connection->daemon, 0, &error) &&
+                evaluator_greet(connection, header.type, body);
     else
         taken = failure(&error, ERROR_PROTOCOL,
-                        "the first message has type %u; begin with HELLO, STATUS or STEER",
+                        "the first message has type %u; begin with HELLO, STATUS or STEER, or an "
+                        "evaluator's call",
                         header.type);
     if (!taken)
         connection_refuse(connection, 0, &error);
@@ -183,9 +216,8 @@ static void take_descriptors(struct connection *connection, struct msghdr *messa
         error_set(&error, ERROR_PROTOCOL,
                   "more than one descriptor was sent; send one, on a BUFFER message");
     else if (message->msg_flags & MSG_CTRUNC)
-        error_set(
-            &error, ERROR_SYSTEM,
-            "the daemon could not take the buffer's descriptor; raise its limit of open files");
+        error_set(&error, ERROR_SYSTEM,
+                  "the daemon could not take a passed descriptor; raise its limit of open files");
     else
         return;
     connection_refuse(connection, 0, &error);
@@ -198,7 +230,8 @@ static bool receive(struct connection *connection)
         struct cmsghdr aligned;
         char space[CMSG_SPACE(2 * sizeof(int))];
     } control;
-    size_t room = connection->role ? READ_BYTES : FIRST_MESSAGE_MAX_BYTES;
+    bool is_busy = connection->role || connection->in.size >= FIRST_MESSAGE_MAX_BYTES;
+    size_t room = is_busy ? READ_BYTES : FIRST_MESSAGE_MAX_BYTES;
     struct iovec span = {alloc_checked(bytes_extend(&connection->in, room)), room};
     struct msghdr message = {.msg_iov = &span,
                              .msg_iovlen = 1,

@@ -10,6 +10,7 @@
 #include "protocol/protocol.h"
 
 struct connection;
+struct stream;
 
 struct role {
     /* Takes what it can of the input. Returns whether it wants more bytes now. */
@@ -58,6 +59,10 @@ void connection_check_stall(struct connection *connection);
 /* Whether the client will send no more, and whether it has closed its end altogether. */
 bool connection_peer_has_left(const struct connection *connection);
 bool connection_peer_has_closed(const struct connection *connection);
+
+/* Opens the stream of that name, if the peer may write it. Refusals count for it from here on. */
+struct stream *connection_enter_stream(struct connection *connection, const char *name,
+                                       struct error *error);
 
 /* For roles. What the first two give is valid until take_input returns. */
 bool connection_next_message(struct connection *connection, struct message_header *header,

@@ -10,6 +10,8 @@
 
 #include "base/clock.h"
 #include "base/version.h"
+#include "daemon/desk.h"
+#include "daemon/evaluator.h"
 #include "daemon/http.h"
 #include "daemon/listener.h"
 #include "daemon/operator.h"
@@ -29,7 +31,8 @@ void daemon_advance(struct daemon *daemon)
 {
     struct connection *connection;
     TAILQ_FOREACH(connection, &daemon->connections, link)
-        if (trainer_is_waiting(connection) || operator_is_waiting(connection))
+        if (trainer_is_waiting(connection) || operator_is_waiting(connection) ||
+            evaluator_is_waiting(connection))
             connection_advance(connection);
     if (daemon->stopping)
         shutdown_advance(daemon);
@@ -54,6 +57,7 @@ static void on_tick(uv_timer_t *timer)
     struct connection *connection;
     TAILQ_FOREACH(stream, &daemon->streams, link)
         stream_refresh(stream);
+    desks_refresh(daemon);
     TAILQ_FOREACH(connection, &daemon->connections, link)
         if (connection->owing_since > 0)
             connection_check_stall(connection);
@@ -129,6 +133,7 @@ bool daemon_start(struct daemon *daemon, struct config *config, struct error *er
     TAILQ_INIT(&daemon->streams);
     TAILQ_INIT(&daemon->connections);
     TAILQ_INIT(&daemon->retirees);
+    TAILQ_INIT(&daemon->desks);
     if (!daemon->loop)
         return failure(error, ERROR_SYSTEM,
                        "cannot make the event loop; check the descriptor limit");

@@ -10,6 +10,7 @@
 TAILQ_HEAD(stream_list, stream);
 TAILQ_HEAD(connection_list, connection);
 TAILQ_HEAD(retiree_list, retiree);
+TAILQ_HEAD(desk_list, desk);
 
 struct daemon {
     uv_loop_t *loop;
@@ -24,6 +25,7 @@ struct daemon {
     struct connection_list connections;
     uint32_t connection_count;
     struct retiree_list retirees;
+    struct desk_list desks;
     uint64_t refusals[ERROR_KIND_COUNT]; /* of connections that reached no stream */
 
     struct worker chores; /* file calls on the loop's behalf */

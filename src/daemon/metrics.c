@@ -1,12 +1,15 @@
 #include "daemon/metrics.h"
 
 #include <inttypes.h>
+#include <string.h>
 
 #include "base/clock.h"
 #include "base/version.h"
+#include "daemon/desk.h"
 #include "daemon/roster.h"
 
-/* Names need no escaping: name_check allows nothing that a label would have to quote. */
+/* Streams' and sinks' names need no escaping: name_check allows nothing that a label would have to
+ * quote. */
 struct page {
     FILE *out;
     const char *name;
@@ -27,8 +30,13 @@ static void put_count(const struct page *page, uint64_t value)
 
 static void put_labelled(const struct page *page, const char *key, const char *label, double value)
 {
-    (void)fprintf(page->out, "steprelay_%s{%s,%s=\"%s\"} %.16g\n", page->name, page->labels, key,
-                  label, value);
+    (void)fprintf(page->out, "steprelay_%s{%s,%s=\"", page->name, page->labels, key);
+    for (const char *at = label; *at; at++) {
+        if (strchr("\\\"\n", *at))
+            (void)fputc('\\', page->out);
+        (void)fputc(*at == '\n' ? 'n' : *at, page->out);
+    }
+    (void)fprintf(page->out, "\"} %.16g\n", value);
 }
 
 static void put_histogram(const struct page *page, const struct histogram *histogram)
@@ -50,8 +58,8 @@ static void put_histogram(const struct page *page, const struct histogram *histo
 /* Every reason is there from the start, so that a first refusal shows as an increase. */
 static void put_refusals(const struct page *page, const uint64_t counts[ERROR_KIND_COUNT])
 {
-    for (unsigned kind = ERROR_PROTOCOL; kind <= ERROR_TIMEOUT; kind++)
-        if (kind != ERROR_STOPPING && kind != ERROR_DAMAGED)
+    for (unsigned kind = ERROR_PROTOCOL; kind < ERROR_KIND_COUNT; kind++)
+        if ((kind <= ERROR_TIMEOUT && kind != ERROR_STOPPING) || kind == ERROR_RANKS)
             put_labelled(page, "reason", error_kind_name(kind), (double)counts[kind]);
 }
 
@@ -112,7 +120,7 @@ static const struct outlet *next_sink(struct page *page, const struct daemon *da
 static void write_intake(struct page *page, const struct daemon *daemon)
 {
     stream_metric("updates_total", "counter", "Updates made durable.") {
-        for (unsigned kind = KIND_DENSE; kind <= KIND_SPARSE; kind++)
+        for (unsigned kind = KIND_DENSE; kind < KIND_COUNT; kind++)
             put_labelled(page, "kind", kind_name(kind), (double)stream->totals.updates[kind]);
     }
     stream_metric("empty_updates_total", "counter", "Sparse updates that had no rows.")
@@ -126,19 +134,51 @@ static void write_intake(struct page *page, const struct daemon *daemon)
     text_copy(page->labels, sizeof page->labels, "stream=\"\"");
     put_refusals(page, daemon->refusals);
     stream_metric("last_step", "gauge", "The current run's last durable step.") {
-        for (unsigned kind = KIND_DENSE; kind <= KIND_SPARSE; kind++)
+        for (unsigned kind = KIND_DENSE; kind < KIND_COUNT; kind++)
             if (stream->last_step[kind] != NO_STEP)
                 put_labelled(page, "kind", kind_name(kind), (double)stream->last_step[kind]);
     }
     stream_metric("run", "gauge", "The current run's number, or 0.")
         put_count(page, stream->run.number);
     stream_metric("writers", "gauge", "Trainers connected.")
-        put_count(page, stream->trainer != NULL);
+        put_count(page, ranks_count(stream).connected);
     stream_metric("queued_updates", "gauge", "Updates taken and not yet durable.")
         put_count(page, stream->queued);
     stream_metric("trainer_wait_seconds_total", "counter",
                   "Time for which a trainer was told to hold its pushes.")
         put(page, clock_seconds(stream->totals.trainer_wait));
+}
+
+static void put_missing_ranks(const struct page *page, const struct stream *stream)
+{
+    uint32_t world_size = ranks_count(stream).world_size;
+    for (uint32_t rank = 0; rank < world_size; rank++) {
+        char name[16];
+        text_format(name, sizeof name, "%" PRIu32, rank);
+        if (ranks_is_missing(stream, rank))
+            put_labelled(page, "rank", name, 1);
+    }
+}
+
+static void write_ranks(struct page *page, const struct daemon *daemon)
+{
+    stream_metric("world_size", "gauge", "Ranks of the current run, on all hosts.")
+        put_count(page, ranks_count(stream).world_size);
+    stream_metric("waiting_updates", "gauge", "Incomplete steps, and the updates behind them.")
+        put_count(page, ranks_count(stream).waiting_updates);
+    stream_metric("waiting_bytes", "gauge", "Their payload bytes.")
+        put_count(page, ranks_count(stream).waiting_bytes);
+    stream_metric("waiting_seconds", "gauge",
+                  "Time for which the oldest incomplete step has held up the stream.")
+        put(page, clock_seconds(ranks_count(stream).wait));
+    stream_metric("missing_ranks", "gauge",
+                  "Ranks for which it has waited longer than limits.rank_timeout.")
+        put_count(page, ranks_count(stream).missing);
+    stream_metric("rank_missing", "gauge", "1 for each of those ranks.")
+        put_missing_ranks(page, stream);
+    stream_metric("run_ended", "gauge",
+                  "1 if the ranks' pieces could not make a step, until a new run begins.")
+        put_count(page, ranks_count(stream).has_ended);
 }
 
 static void write_journals(struct page *page, const struct daemon *daemon)
@@ -199,6 +239,86 @@ static void write_cursors(struct page *page, const struct daemon *daemon)
         put(page, clock_seconds(outlet_lag(sink).time));
 }
 
+#define desk_metric(name, type, help)                                                              \
+    stream_metric(name, type, help)                                                                \
+        for (const struct desk *desk = desk_find(stream); desk; desk = NULL)
+
+#define vault_metric(name, type, help)                                                             \
+    stream_metric(name, type, help)                                                                \
+        for (const struct vault *vault = vault_find(stream); vault; vault = NULL)
+
+static void put_results(const struct page *page, const struct gradebook_status *status)
+{
+    const struct metric_set *results = &status->latest.metrics;
+    for (uint32_t i = 0; status->has_latest && i < results->count; i++)
+        put_labelled(page, "metric", results->items[i].name, results->items[i].value);
+}
+
+static void write_evaluations(struct page *page, const struct daemon *daemon)
+{
+    desk_metric("eval_reports_total", "counter", "Reports, by what came of them.")
+    {
+        put_labelled(page, "outcome", "counted", (double)desk->status.counted);
+        put_labelled(page, "outcome", "repeated", (double)desk->status.repeated);
+        put_labelled(page, "outcome", "late", (double)desk->status.late);
+    }
+    desk_metric("eval_finished_total", "counter", "Evaluations finished.")
+        put_count(page, desk->status.finished);
+    desk_metric("eval_open", "gauge", "Evaluations that have reports and are not finished.")
+        put_count(page, desk->status.open_count);
+    desk_metric("eval_failing", "gauge", "1 if the evaluations' files last failed.")
+        put_count(page, desk->error.kind != ERROR_NONE);
+    desk_metric("eval_step", "gauge", "The step of the evaluation that was finished last.")
+    {
+        if (desk->status.has_latest)
+            put(page, (double)desk->status.latest.key.step);
+    }
+    desk_metric("eval_result", "gauge", "The results of the evaluation that was finished last.")
+        put_results(page, &desk->status);
+}
+
+static json_object *kept_checkpoints(const struct vault *vault)
+{
+    return json_object_object_get(vault->ranking, "checkpoints");
+}
+
+/* NULL if none is kept. */
+static json_object *of_best(const struct vault *vault, const char *key)
+{
+    return vault->ranking
+               ? json_object_object_get(json_object_array_get_idx(kept_checkpoints(vault), 0), key)
+               : NULL;
+}
+
+static void write_checkpoints(struct page *page, const struct daemon *daemon)
+{
+    struct error cause;
+    vault_metric("best_offers_total", "counter", "Offers of checkpoints, by what came of them.")
+    {
+        put_labelled(page, "outcome", "kept", (double)vault->desk->kept);
+        put_labelled(page, "outcome", "declined", (double)vault->desk->declined);
+    }
+    vault_metric("best_failing", "gauge", "1 if keep_best.path hangs, or last failed.")
+        put_count(page, !vault_is_sound(vault, &cause));
+    vault_metric("best_checkpoints", "gauge", "Checkpoints in keep_best.path.")
+    {
+        if (vault->ranking)
+            put_count(page, json_object_array_length(kept_checkpoints(vault)));
+    }
+    vault_metric("best_step", "gauge", "The step of the best checkpoint.")
+    {
+        if (of_best(vault, "value"))
+            put(page, json_object_get_double(of_best(vault, "step")));
+    }
+    vault_metric("best_value", "gauge", "The best checkpoint's value of keep_best.metric.")
+    {
+        if (of_best(vault, "value"))
+            put_labelled(page, "metric",
+                         json_object_get_string(json_object_object_get(vault->ranking, "metric")),
+                         json_object_get_double(of_best(vault, "value")));
+    }
+}
+
 static void write_roster(struct page *page, const struct daemon *daemon)
 {
     const struct stream *stream;
@@ -231,8 +351,11 @@ void metrics_write(const struct daemon *daemon, FILE *out)
     put_count(&page, daemon->config_error.kind == ERROR_NONE);
     write_roster(&page, daemon);
     write_intake(&page, daemon);
+    write_ranks(&page, daemon);
     write_journals(&page, daemon);
     write_deliveries(&page, daemon);
     write_sink_states(&page, daemon);
     write_cursors(&page, daemon);
+    write_evaluations(&page, daemon);
+    write_checkpoints(&page, daemon);
 }

@@ -6,11 +6,14 @@
 
 #include "base/clock.h"
 #include "daemon/connection.h"
+#include "daemon/desk.h"
 #include "daemon/http.h"
 #include "daemon/roster.h"
 
 /* After the draining: for the threads to end, and for a slow journal's last sync. */
 #define GRACE (4 * SECOND)
+/* For a copy to be cancelled. What it leaves, the next start removes. */
+#define VAULT_GRACE SECOND
 #define LOG_PATIENCE_MS 500
 
 static uint64_t drain_deadline;
@@ -97,7 +100,7 @@ static _Noreturn void give_up(const struct daemon *daemon)
     /* A thread that hangs in the kernel keeps our descriptors open past the exit, and they would
      * keep a successor out. */
     http_stop();
-    if (stop_journals(daemon))
+    if (stop_journals(daemon) && !desks_are_writing(daemon))
         roster_unlock();
     log_event(
         LEVEL_WARNING, "stopped", LOG_INT("backlog_updates", undelivered),
@@ -120,8 +123,11 @@ void shutdown_advance(struct daemon *daemon)
     }
     if (!daemon->sinks_stopped)
         return;
-    if (!stop_journals(daemon) || !TAILQ_EMPTY(&daemon->retirees) ||
-        daemon->chores.unfinished > 0) {
+    bool is_quiet = stop_journals(daemon) && TAILQ_EMPTY(&daemon->retirees) &&
+                    daemon->chores.unfinished == 0 && !desks_are_writing(daemon);
+    if (!is_quiet || vaults_are_busy(daemon)) {
+        if (is_quiet)
+            exit_deadline = min_u64(exit_deadline, now + VAULT_GRACE);
         if (now >= exit_deadline)
             give_up(daemon);
         return;

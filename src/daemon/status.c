@@ -5,14 +5,16 @@
 #include "base/clock.h"
 #include "base/json.h"
 #include "base/version.h"
+#include "daemon/desk.h"
 #include "daemon/roster.h"
 #include "daemon/trainer.h"
+#include "eval/history.h"
 #include "format/manifest.h"
 
 bool status_is_settled(struct daemon *daemon)
 {
     struct stream *stream;
-    bool settled = true;
+    bool settled = desks_refresh(daemon);
     for_each_configured_stream(stream, daemon) {
         stream_refresh(stream);
         settled &= stream->status.state != JOURNAL_OPENING;
@@ -53,6 +55,39 @@ static void add_sink(json_object *sinks, const struct outlet *outlet)
         gap_add_to_json(sink, "last_gap", &status->cursor.last_gap);
 }
 
+static void add_evaluation(json_object *stream, const struct desk *desk)
+{
+    const struct gradebook_status *status = &desk->status;
+    json_object *object = json_add_object(stream, "evaluation");
+    char history[PATH_MAX];
+    if (status->has_latest)
+        result_to_json(json_add_object(object, "latest"), &status->latest);
+    else
+        json_add_null(object, "latest");
+    json_object *open = json_add_array(object, "open");
+    for (uint32_t i = 0; i < status->open_count; i++) {
+        json_object *item = json_append_object(open);
+        step_key_to_json(item, status->open[i].key);
+        json_add_count(item, "reports", status->open[i].reports);
+    }
+    text_format(history, sizeof history, "%s/" HISTORY_NAME, desk->directory);
+    json_add_text(object, "history", history);
+    json_add_text(object, "last_error", desk->error.kind == ERROR_NONE ? NULL : desk->error.text);
+}
+
+static void add_keep_best(json_object *stream, const struct vault *vault)
+{
+    json_object *object = json_add_object(stream, "keep_best");
+    struct error cause;
+    json_add_text(object, "path", vault->config.path);
+    json_add_text(object, "metric", vault->config.metric);
+    json_add_text(object, "mode", vault->config.lowest_wins ? "min" : "max");
+    json_add_count(object, "count", vault->config.count);
+    json_object_object_add(object, "checkpoints",
+                           json_object_get(json_object_object_get(vault->ranking, "checkpoints")));
+    json_add_text(object, "last_error", vault_is_sound(vault, &cause) ? NULL : cause.text);
+}
+
 static void add_stream(json_object *streams, const struct stream *stream)
 {
     json_object *object = json_add_object(streams, stream->name);
@@ -65,18 +100,27 @@ static void add_stream(json_object *streams, const struct stream *stream)
     json_object *steps = json_add_object(object, "last_step");
     json_add_optional(steps, "sparse", stream->last_step[KIND_SPARSE]);
     json_add_optional(steps, "dense", stream->last_step[KIND_DENSE]);
+    json_add_optional(steps, "state", stream->last_step[KIND_STATE]);
     json_add_optional(object, "writer_pid",
                       stream->trainer ? stream->trainer->connection->peer.pid : -1);
     json_add_count(object, "queued_updates", stream->queued);
-    json_add_count(object, "updates", totals->updates[KIND_SPARSE] + totals->updates[KIND_DENSE]);
+    json_add_count(object, "updates",
+                   totals->updates[KIND_SPARSE] + totals->updates[KIND_DENSE] +
+                       totals->updates[KIND_STATE]);
     json_add_count(object, "empty_updates", totals->empty_updates);
     json_add_count(object, "rows", totals->rows);
     json_add_count(object, "bytes", totals->bytes);
     json_add_count(object, "journal_bytes", stream->status.used_bytes);
     json_add_count(object, "journal_quota_bytes", stream->config->max_bytes);
+    ranks_add_status(object, stream);
     json_object *sinks = json_add_object(object, "sinks");
     for (size_t i = 0; i < stream->outlet_count; i++)
         add_sink(sinks, stream->outlets[i]);
+    const struct desk *desk = desk_find(stream);
+    if (desk)
+        add_evaluation(object, desk);
+    if (vault_find(stream))
+        add_keep_best(object, vault_find(stream));
 }
 
 json_object *status_report(const struct daemon *daemon, const struct peer *peer)

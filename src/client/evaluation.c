@@ -1,0 +1,183 @@
+/* The public API for evaluators, apart from offering checkpoints. */
+#include <errno.h>
+#include <fcntl.h>
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/random.h>
+#include <unistd.h>
+
+#include "client/errand.h"
+#include "client/fork_guard.h"
+
+static bool probe(struct errand *errand, void *context)
+{
+    (void)context;
+    probe_encode(&errand->subject, &errand->message);
+    return errand_ask(errand, -1);
+}
+
+bool evaluation_probe(const struct steprelay *relay, struct steprelay_error *error)
+{
+    struct errand *errand = errand_begin(relay, 0, NULL, "connecting", error);
+    return errand && errand_end(errand, errand_run(errand, probe, NULL), error);
+}
+
+struct parcel {
+    struct report report;
+    struct bytes payload;
+    int memfd; /* -1 while the payload fits a message */
+};
+
+static bool choose_id(char id[REPORT_ID_MAX_BYTES + 1], const char *given, struct error *error)
+{
+    uint64_t drawn[2];
+    if (given)
+        return (text_is_utf8(given) && text_copy(id, REPORT_ID_MAX_BYTES + 1, given)) ||
+               failure(error, ERROR_INVALID, "report_id has %zu bytes; give 1 to %d bytes of UTF-8",
+                       strlen(given), REPORT_ID_MAX_BYTES);
+    if (TEMP_FAILURE_RETRY(getrandom(drawn, sizeof drawn, 0)) < 0)
+        return failure_os(error, "getrandom");
+    return text_format(id, REPORT_ID_MAX_BYTES + 1, "%016" PRIx64 "%016" PRIx64, drawn[0],
+                       drawn[1]);
+}
+
+static struct matrix matrix_of(const struct steprelay_matrix *given)
+{
+    return (struct matrix){(enum element_type)given->type, given->rows, given->columns};
+}
+
+static bool describe(struct errand *errand, struct report *report)
+{
+    const struct steprelay_eval *given = &errand->given;
+    struct error *error = &errand->error;
+    if (given->output_count > EVAL_MAX_OUTPUTS)
+        return failure(error, ERROR_LIMIT, "the report has %zu outputs; give at most %d",
+                       given->output_count, EVAL_MAX_OUTPUTS);
+    for (size_t i = 0; given->outputs && i < given->output_count; i++) {
+        const struct steprelay_output *output = &given->outputs[i];
+        struct report_output *described = &report->outputs[report->output_count++];
+        const char *name = output->name ? output->name : "";
+        if (!text_is_utf8(name) || !text_copy(described->name, sizeof described->name, name))
+            return failure(error, ERROR_INVALID,
+                           "an output's name has %zu bytes; give up to %d bytes of UTF-8",
+                           strlen(name), OUTPUT_NAME_MAX_BYTES);
+        if (output->outputs.rows > 0 && (!output->outputs.values || !output->labels.values))
+            return failure(error, ERROR_INVALID, "output %zu has NULL values; give both arrays", i);
+        described->outputs = matrix_of(&output->outputs);
+        described->labels = matrix_of(&output->labels);
+    }
+    report->subject = errand->subject;
+    report->weight = given->weight;
+    return choose_id(report->id, given->report_id, error) &&
+           errand_read_metrics(errand, &report->metrics) && report_check(report, error);
+}
+
+static bool pack_matrix(struct parcel *parcel, const struct steprelay_matrix *given,
+                        struct error *error)
+{
+    struct matrix matrix = matrix_of(given);
+    const uint8_t *at = given->values;
+    size_t left = matrix_bytes(&matrix);
+    if (parcel->memfd < 0 && left > 0)
+        bytes_put(&parcel->payload, at, left);
+    while (parcel->memfd >= 0 && left > 0) {
+        ssize_t written = TEMP_FAILURE_RETRY(write(parcel->memfd, at, left));
+        if (written <= 0)
+            return failure_os(error, "cannot copy the report into shared memory");
+        at += written;
+        left -= (size_t)written;
+    }
+    return !parcel->payload.failed || failure_no_memory(error);
+}
+
+static bool pack(struct errand *errand, struct parcel *parcel)
+{
+    struct error *error = &errand->error;
+    if (report_payload_bytes(&parcel->report) > REPORT_INLINE_MAX_BYTES) {
+        fork_guard_begin();
+        parcel->memfd = fork_guard_adopt(memfd_create("steprelay-report", MFD_CLOEXEC));
+        if (parcel->memfd < 0)
+            return failure_os(error, "cannot make shared memory for a report above 1 MiB");
+    }
+    for (uint32_t i = 0; i < parcel->report.output_count; i++)
+        if (!pack_matrix(parcel, &errand->given.outputs[i].outputs, error) ||
+            !pack_matrix(parcel, &errand->given.outputs[i].labels, error))
+            return false;
+    if (parcel->memfd < 0)
+        parcel->report.payload = parcel->payload.data ? parcel->payload.data : (const uint8_t *)"";
+    return true;
+}
+
+static bool send_report(struct errand *errand, void *context)
+{
+    struct parcel *parcel = context;
+    parcel->report.resent = errand->unanswered;
+    report_encode(&parcel->report, &errand->message);
+    return errand_ask(errand, parcel->memfd);
+}
+
+bool steprelay_report_eval(const struct steprelay *relay, int64_t step,
+                           const struct steprelay_eval *report, bool *accepted,
+                           int64_t *newest_step, struct steprelay_error *error)
+{
+    struct errand *errand = errand_begin(relay, step, report, "reporting", error);
+    if (!errand)
+        return false;
+    struct parcel *parcel = calloc(1, sizeof *parcel);
+    if (!parcel)
+        return errand_end(errand, failure_no_memory(&errand->error), error);
+    parcel->memfd = -1;
+    bool done = describe(errand, &parcel->report) && pack(errand, parcel) &&
+                errand_run(errand, send_report, parcel);
+    *accepted = done && errand->answer.verdict == VERDICT_YES;
+    if (newest_step)
+        *newest_step = done ? errand->answer.newest_step : STEPRELAY_NO_STEP;
+    if (errand->fork_generation == fork_generation())
+        fork_guard_close(parcel->memfd);
+    bytes_free(&parcel->payload);
+    free(parcel);
+    return errand_end(errand, done, error);
+}
+
+static bool send_finish(struct errand *errand, void *context)
+{
+    (void)context;
+    if (errand->given.expect > EVAL_MAX_REPORTS)
+        return failure(&errand->error, ERROR_LIMIT,
+                       "expect is %zu, and an evaluation takes at most %d reports",
+                       errand->given.expect, EVAL_MAX_REPORTS);
+    finish_encode(&errand->subject, (uint32_t)errand->given.expect, &errand->message);
+    return errand_ask(errand, -1);
+}
+
+static struct steprelay_metric *publish(const struct metric_set *set, struct error *error)
+{
+    struct steprelay_metric *results =
+        calloc(set->count + 1, sizeof *results + sizeof set->items[0].name);
+    if (!results) {
+        (void)failure_no_memory(error);
+        return NULL;
+    }
+    char *name = (char *)(results + set->count + 1);
+    for (uint32_t i = 0; i < set->count; i++) {
+        results[i] = (struct steprelay_metric){name, set->items[i].value};
+        name = stpcpy(name, set->items[i].name) + 1;
+    }
+    return results;
+}
+
+struct steprelay_metric *steprelay_finish_eval(const struct steprelay *relay, int64_t step,
+                                               const struct steprelay_eval *options,
+                                               struct steprelay_error *error)
+{
+    struct errand *errand = errand_begin(relay, step, options, "finishing an evaluation", error);
+    if (!errand)
+        return NULL;
+    struct steprelay_metric *results = errand_run(errand, send_finish, NULL)
+                                           ? publish(&errand->answer.results, &errand->error)
+                                           : NULL;
+    errand_end(errand, results != NULL, error);
+    return results;
+}

@@ -1,0 +1,12 @@
+/* The role of a connection that reports, finishes an evaluation or offers a checkpoint.
+ *
+ * Nothing waits here for reports or for its turn: the client is told to come again. A call whose
+ * client has left gives up its connection at once, so a hung disk cannot use them up. */
+#pragma once
+
+#include "daemon/connection.h"
+
+bool evaluator_takes(uint16_t message_type);
+/* Gives the connection its role, answers it or refuses it. Always true. */
+bool evaluator_greet(struct connection *connection, uint16_t type, struct scanner body);
+bool evaluator_is_waiting(const struct connection *connection);

@@ -1,0 +1,310 @@
+#include "eval/gradebook.h"
+
+#include <errno.h>
+#include <inttypes.h>
+#include <stdlib.h>
+
+#include "base/alloc.h"
+#include "base/clock.h"
+#include "base/crash_point.h"
+#include "base/json.h"
+#include "base/log.h"
+#include "eval/shelf.h"
+
+struct gradebook {
+    struct shelf shelf;
+    struct gradebook_status status; /* without the open ones */
+    struct result result;           /* scratch */
+};
+
+struct gradebook *gradebook_create(const char *stream, const char *directory)
+{
+    struct gradebook *book = alloc_zeroed(1, sizeof *book);
+    book->shelf.stream = alloc_text(stream);
+    book->shelf.directory = alloc_text(directory);
+    return book;
+}
+
+void gradebook_destroy(struct gradebook *book)
+{
+    shelf_unload(&book->shelf);
+    free(book->shelf.stream);
+    free(book->shelf.directory);
+    free(book);
+}
+
+bool gradebook_load(struct gradebook *book, struct error *error)
+{
+    if (book->shelf.is_loaded)
+        return true;
+    if (!shelf_load(&book->shelf, error))
+        return false;
+    const struct page *latest = shelf_newest_result(&book->shelf);
+    book->status.has_latest =
+        latest && shelf_read_result(&book->shelf, latest->key, &book->status.latest, error);
+    return true;
+}
+
+void gradebook_get_status(const struct gradebook *book, struct gradebook_status *status)
+{
+    *status = book->status;
+    for (size_t i = 0; i < book->shelf.count && status->open_count < GRADEBOOK_MAX_OPEN; i++) {
+        const struct page *page = &book->shelf.pages[i];
+        if (page->is_finished)
+            continue;
+        status->open[status->open_count].key = page->key;
+        status->open[status->open_count++].reports = page->reports;
+    }
+}
+
+static bool fail(struct gradebook *book, const struct subject *subject, struct error *error)
+{
+    if (error->kind == ERROR_SYSTEM)
+        book->shelf.is_loaded = false;
+    return failure_in(error, "step %" PRId64, subject->step);
+}
+
+/* An evaluation of a step also shows that its run has reached it. */
+static uint64_t earliest_run(const struct shelf *shelf, const struct lineage *lineage, int64_t step)
+{
+    uint64_t pushed = lineage_earliest_to_reach(lineage, step);
+    uint64_t earliest = pushed ? pushed : UINT64_MAX;
+    for (size_t i = 0; i < shelf->count; i++)
+        if (shelf->pages[i].key.step == step)
+            earliest = min_u64(earliest, shelf->pages[i].key.run);
+    return earliest < UINT64_MAX ? earliest : lineage_current(lineage);
+}
+
+/* Finds the subject's key, and its page if there is one. */
+static bool locate(struct gradebook *book, const struct lineage *lineage,
+                   const struct subject *subject, struct step_key *key, struct page **page,
+                   struct error *error)
+{
+    struct shelf *shelf = &book->shelf;
+    if (!gradebook_load(book, error))
+        return false;
+    *key = (struct step_key){subject->run, subject->step};
+    if (subject->run == 0)
+        key->run = earliest_run(shelf, lineage, key->step);
+    else if (!shelf_find(shelf, *key))
+        key->run = lineage_owner(lineage, *key);
+    *page = shelf_find(shelf, *key);
+    struct page *unclaimed = shelf_find(shelf, (struct step_key){0, key->step});
+    if (*page || !unclaimed || unclaimed->is_finished || lineage_has_set_aside(lineage, *key))
+        return true;
+    /* Reports that came before the relay knew any run go to the first that is named. */
+    *page = unclaimed;
+    return shelf_assign_run(shelf, unclaimed, key->run, error);
+}
+
+/* For calls that only read results: those that were finished under no run serve any. */
+static struct page *or_unclaimed(const struct shelf *shelf, struct page *page, int64_t step)
+{
+    struct page *unclaimed = shelf_find(shelf, (struct step_key){0, step});
+    return !page && unclaimed && unclaimed->is_finished ? unclaimed : page;
+}
+
+static bool make_room(struct shelf *shelf, const struct lineage *lineage, struct error *error)
+{
+    if (shelf_count(shelf, false) < GRADEBOOK_MAX_OPEN)
+        return true;
+    for (size_t i = 0; i < shelf->count; i++) {
+        struct page *page = &shelf->pages[i];
+        if (page->is_finished || !lineage_has_set_aside(lineage, page->key))
+            continue;
+        log_event(LEVEL_WARNING, "evaluation_dropped", LOG_TEXT("stream", shelf->stream),
+                  LOG_INT("run", page->key.run), LOG_INT("step", page->key.step),
+                  LOG_INT("reports", page->reports));
+        return shelf_remove(shelf, page, error);
+    }
+    struct step_key idle = shelf_oldest(shelf, false)->key;
+    return failure(error, ERROR_LIMIT,
+                   "stream %s has %d open evaluations, which is the limit; finish one, such as "
+                   "step %" PRId64 " (`steprelay status` lists them)",
+                   shelf->stream, GRADEBOOK_MAX_OPEN, idle.step);
+}
+
+static bool turn_down(struct gradebook *book, struct step_key key, const char *reason,
+                      struct answer *answer)
+{
+    book->status.late++;
+    answer->verdict = VERDICT_NO;
+    text_format(answer->cause, sizeof answer->cause, "step %" PRId64 " of run %" PRIu64 " is %s",
+                key.step, key.run, reason);
+    log_event(LEVEL_DEBUG, "report_not_accepted", LOG_TEXT("stream", book->shelf.stream),
+              LOG_TEXT("reason", answer->cause));
+    return true;
+}
+
+static bool take_late(struct gradebook *book, struct step_key key, const struct report *report,
+                      struct answer *answer, struct error *error)
+{
+    if (report->resent && !shelf_read_result(&book->shelf, key, &book->result, error))
+        return false;
+    if (!report->resent || !result_has(&book->result, report->id))
+        return turn_down(book, key, "finished", answer);
+    book->status.repeated++;
+    return true;
+}
+
+static bool take_report(struct gradebook *book, const struct lineage *lineage,
+                        const struct report *report, struct scanner message, int memfd,
+                        struct answer *answer, struct error *error)
+{
+    struct shelf *shelf = &book->shelf;
+    struct step_key key;
+    struct page *page;
+    if (!locate(book, lineage, &report->subject, &key, &page, error))
+        return false;
+    answer->verdict = VERDICT_YES;
+    answer->run = key.run;
+    if (page && page->is_finished)
+        return take_late(book, key, report, answer, error);
+    if (lineage_has_set_aside(lineage, key))
+        return turn_down(book, key, "set aside by a newer run", answer);
+    if (!page && !make_room(shelf, lineage, error))
+        return false;
+    page = page ? page : shelf_add(shelf, key);
+    if (!shelf_fetch(shelf, page, error))
+        return false;
+    const struct scanner nothing = {0};
+    if (evaluation_has(page->sums, report->id)) {
+        book->status.repeated++;
+        /* A daemon may have been killed between its write and its sync. */
+        return page->file_bytes > 0 || shelf_store(shelf, page, nothing, error);
+    }
+    if (!evaluation_add(page->sums, report, memfd, error) ||
+        !shelf_store(shelf, page, report->payload ? message : nothing, error)) {
+        shelf_forget_sums(shelf, page);
+        return false;
+    }
+    crash_point("eval.before_answer");
+    book->status.counted++;
+    return true;
+}
+
+bool gradebook_report(struct gradebook *book, const struct lineage *lineage,
+                      const struct report *report, struct scanner message, int memfd,
+                      struct answer *answer, struct error *error)
+{
+    return take_report(book, lineage, report, message, memfd, answer, error) ||
+           fail(book, &report->subject, error);
+}
+
+static void log_result(const char *stream, const struct result *result)
+{
+    json_object *metrics = json_create();
+    metrics_to_json(metrics, &result->metrics);
+    log_event(LEVEL_INFO, "evaluation_finished", LOG_TEXT("stream", stream),
+              LOG_INT("run", result->key.run), LOG_INT("step", result->key.step),
+              LOG_INT("reports", result->reports), LOG_INT("examples", result->examples),
+              LOG_JSON("metrics", json_text(metrics)));
+    json_object_put(metrics);
+}
+
+static bool conclude(struct gradebook *book, struct page *page, struct error *error)
+{
+    struct shelf *shelf = &book->shelf;
+    struct result *result = &book->result;
+    const struct page *latest = shelf_newest_result(shelf);
+    evaluation_conclude(page->sums, result);
+    result->key = page->key;
+    result->finished_at = max_u64(clock_wall(), latest ? latest->used_at + 1 : 0);
+    if (!shelf_store_result(shelf, page, result, error))
+        return false;
+    book->status.has_latest = true;
+    book->status.latest = *result;
+    book->status.finished++;
+    log_result(shelf->stream, result);
+    return shelf_count(shelf, true) <= GRADEBOOK_MAX_FINISHED ||
+           shelf_remove(shelf, shelf_oldest(shelf, true), error);
+}
+
+static bool await_reports(const struct lineage *lineage, struct step_key key, uint64_t reports,
+                          uint32_t expect, struct answer *answer, struct error *error)
+{
+    if (lineage_has_set_aside(lineage, key))
+        return failure(error, ERROR_STEP,
+                       "a newer run has set aside this step of run %" PRIu64 ", which has %" PRIu64
+                       " reports and takes no more; to mean the newer run's step, give `run`",
+                       key.run, reports);
+    if (expect == 0)
+        return failure(error, ERROR_STEP,
+                       "run %" PRIu64 " has no report for it; report first, wait with `expect`, or "
+                       "give the `run` that the workers gave",
+                       key.run);
+    answer->verdict = VERDICT_LATER;
+    text_format(answer->cause, sizeof answer->cause,
+                "step %" PRId64 " of run %" PRIu64 " has %" PRIu64 " of %" PRIu32 " reports",
+                key.step, key.run, reports, expect);
+    return true;
+}
+
+static bool give_result(struct gradebook *book, struct step_key key, struct answer *answer,
+                        struct error *error)
+{
+    if (!shelf_read_result(&book->shelf, key, &book->result, error))
+        return false;
+    answer->results = book->result.metrics;
+    return true;
+}
+
+static bool finish(struct gradebook *book, const struct lineage *lineage,
+                   const struct subject *subject, uint32_t expect, struct answer *answer,
+                   struct error *error)
+{
+    struct step_key key;
+    struct page *page;
+    if (!locate(book, lineage, subject, &key, &page, error))
+        return false;
+    page = or_unclaimed(&book->shelf, page, key.step);
+    answer->verdict = VERDICT_YES;
+    answer->run = key.run;
+    if (page && page->is_finished)
+        return give_result(book, page->key, answer, error);
+    /* A wait looks again and again, and needs only the count. */
+    bool is_due = page && (page->reports >= expect || page->reports == 0);
+    if (is_due && !shelf_fetch(&book->shelf, page, error))
+        return false;
+    uint64_t reports = page ? page->reports : 0;
+    if (reports == 0 || reports < expect)
+        return await_reports(lineage, key, reports, expect, answer, error);
+    if (!conclude(book, page, error))
+        return false;
+    answer->results = book->result.metrics;
+    return true;
+}
+
+bool gradebook_finish(struct gradebook *book, const struct lineage *lineage,
+                      const struct subject *subject, uint32_t expect, struct answer *answer,
+                      struct error *error)
+{
+    return finish(book, lineage, subject, expect, answer, error) || fail(book, subject, error);
+}
+
+static bool grade(struct gradebook *book, const struct lineage *lineage, const struct offer *offer,
+                  struct answer *answer, struct error *error)
+{
+    struct step_key key;
+    struct page *page;
+    if (!locate(book, lineage, &offer->subject, &key, &page, error))
+        return false;
+    page = or_unclaimed(&book->shelf, page, key.step);
+    answer->run = key.run;
+    answer->results = offer->metrics;
+    if (offer->metrics.count > 0)
+        return true;
+    if (page && page->is_finished)
+        return give_result(book, page->key, answer, error);
+    return failure(error, ERROR_STEP,
+                   "run %" PRIu64 " has %s; %scall finish_eval before the offer, or give the offer "
+                   "metrics of its own",
+                   key.run, page ? "not finished its evaluation" : "no evaluation of it",
+                   page ? "" : "report and ");
+}
+
+bool gradebook_grade(struct gradebook *book, const struct lineage *lineage,
+                     const struct offer *offer, struct answer *answer, struct error *error)
+{
+    return grade(book, lineage, offer, answer, error) || fail(book, &offer->subject, error);
+}

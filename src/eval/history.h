@@ -1,0 +1,12 @@
+/* A line of JSON for each finished evaluation. The calls block. */
+#pragma once
+
+#include "eval/evaluation.h"
+
+#define HISTORY_NAME "history.jsonl"
+/* A file that would grow past it becomes history.1.jsonl, in place of the one before. */
+#define HISTORY_MAX_BYTES (16 * MIB)
+
+/* Durably. It can be repeated after a crash: a torn line is cut, and a whole one not doubled. */
+bool history_append(const char *directory, const char *stream, const struct result *result,
+                    struct error *error);

@@ -1,0 +1,65 @@
+#include "eval/lineage.h"
+
+#include <stdlib.h>
+
+#include "base/alloc.h"
+
+struct lineage lineage_of(const struct memory *memory, int64_t newest_step)
+{
+    struct lineage lineage = {alloc_zeroed(memory->past_run_count + 1, sizeof *lineage.runs), 0};
+    for (; lineage.count < memory->past_run_count; lineage.count++)
+        lineage.runs[lineage.count] = memory->past_runs[lineage.count];
+    if (memory->run.number != 0)
+        lineage.runs[lineage.count++] = (struct past_run){memory->run, newest_step};
+    return lineage;
+}
+
+void lineage_free(struct lineage *lineage)
+{
+    free(lineage->runs);
+    *lineage = (struct lineage){0};
+}
+
+uint64_t lineage_current(const struct lineage *lineage)
+{
+    return lineage->count ? lineage->runs[lineage->count - 1].run.number : 0;
+}
+
+uint64_t lineage_earliest_to_reach(const struct lineage *lineage, int64_t step)
+{
+    for (size_t i = 0; i < lineage->count; i++)
+        if (lineage->runs[i].run.start_step < step && step <= lineage->runs[i].newest_step)
+            return lineage->runs[i].run.number;
+    return 0;
+}
+
+uint64_t lineage_owner(const struct lineage *lineage, struct step_key key)
+{
+    uint64_t owner = key.run;
+    for (size_t i = lineage->count; i-- > 0;) {
+        const struct run *run = &lineage->runs[i].run;
+        if (run->number != owner || key.step > run->start_step)
+            continue;
+        uint64_t parent =
+            run->start_run ? run->start_run : lineage_earliest_to_reach(lineage, key.step);
+        if (parent && !lineage_has_set_aside(lineage, (struct step_key){parent, key.step}))
+            owner = parent;
+    }
+    return owner;
+}
+
+bool lineage_has_set_aside(const struct lineage *lineage, struct step_key key)
+{
+    uint64_t newest_ancestor = UINT64_MAX;
+    if (key.run == 0)
+        return false;
+    for (size_t i = lineage->count; i-- > 0 && lineage->runs[i].run.number > key.run;) {
+        const struct run *run = &lineage->runs[i].run;
+        if (run->number > newest_ancestor)
+            continue;
+        if (run->start_step != NO_STEP && key.step > run->start_step)
+            return true;
+        newest_ancestor = run->start_run ? run->start_run : run->number;
+    }
+    return key.run > newest_ancestor;
+}

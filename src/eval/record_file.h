@@ -1,0 +1,25 @@
+/* The files of evaluations: a version, then checksummed records. A file comes into being whole, by
+ * a rename, and later records are appended and synced one at a time. So only the last can be torn,
+ * and a bad one before a good one is damage. The calls block. */
+#pragma once
+
+#include "base/file.h"
+
+/* Creates or replaces a file durably, so that a crash leaves the old or the new. */
+bool replace_file(const char *directory, const char *name, const void *data, size_t size,
+                  struct error *error);
+
+/* Each sets `*size` to the file's, which an append must be given. */
+bool record_file_create(const char *directory, const char *name, const struct bytes *first,
+                        uint64_t *size, struct error *error);
+bool record_file_append(const char *directory, const char *name, struct scanner record,
+                        uint64_t *size, struct error *error);
+
+typedef bool record_visitor(struct scanner record, bool is_first, void *context,
+                            struct error *error);
+
+/* Visits at least the first record, or fails. It passes over a torn end. */
+bool records_read(struct scanner content, record_visitor *visit, void *context,
+                  struct error *error);
+bool record_file_read(const char *directory, const char *name, record_visitor *visit, void *context,
+                      struct error *error);
