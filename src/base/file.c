@@ -4,13 +4,18 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <inttypes.h>
+#include <linux/magic.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/vfs.h>
 #include <unistd.h>
 
 #include "base/alloc.h"
+#include "base/clock.h"
 #include "base/text.h"
+
+#define COPY_BYTES (256 * KIB)
 
 bool path_join(char out[PATH_MAX], const char *directory, const char *name, struct error *error)
 {
@@ -188,6 +193,56 @@ bool file_rename(const char *from, const char *name, const char *to, const char 
             failure_os(error, "cannot rename %s to %s", old_path, new_path));
 }
 
+bool file_changed_at(const char *directory, const char *name, uint64_t *time, struct error *error)
+{
+    char path[PATH_MAX];
+    struct stat status;
+    if (!path_join(path, directory, name, error))
+        return false;
+    if (stat(path, &status) != 0)
+        return failure_os(error, "cannot look at %s", path);
+    *time = (uint64_t)status.st_mtim.tv_sec * SECOND + (uint64_t)status.st_mtim.tv_nsec / 1000;
+    return true;
+}
+
+static bool copy_content(const struct file *from, const struct file *to, struct error *error)
+{
+    uint64_t size;
+    uint8_t *buffer = alloc_checked(malloc(COPY_BYTES));
+    bool copied = file_size(from, &size, error);
+    for (uint64_t done = 0; copied && done < size; done += COPY_BYTES) {
+        size_t piece = min_u64(size - done, COPY_BYTES);
+        copied = file_read(from, buffer, piece, done, error) &&
+                 file_write(to, buffer, piece, done, error);
+    }
+    free(buffer);
+    return copied;
+}
+
+bool file_copy(const char *from, const char *name, const char *to, const char *new_name,
+                      struct error *error)
+{
+    struct file source;
+    struct file copy = FILE_CLOSED;
+    bool copied = file_open(&source, from, name, O_RDONLY | O_NOFOLLOW | O_NONBLOCK, error) &&
+                  file_open(&copy, to, new_name, O_WRONLY | O_CREAT | O_TRUNC, error) &&
+                  copy_content(&source, &copy, error) && file_sync(&copy, error) &&
+                  file_close(&copy, error);
+    file_abandon(&source);
+    file_abandon(&copy);
+    return copied;
+}
+
+bool file_lock(const struct file *file, unsigned byte, enum lock_level level, bool *taken,
+               struct error *error)
+{
+    static const short types[] = {F_UNLCK, F_RDLCK, F_WRLCK};
+    struct flock lock = {.l_type = types[level], .l_start = byte, .l_len = 1};
+    *taken = fcntl(file->fd, F_OFD_SETLK, &lock) == 0;
+    return *taken || errno == EAGAIN || errno == EACCES ||
+           failure_os(error, "cannot lock %s", file->path);
+}
+
 bool directory_open(struct file *directory, const char *path, struct error *error)
 {
     return open_at(directory, AT_FDCWD, path, path, O_RDONLY | O_DIRECTORY, error);
@@ -247,6 +302,21 @@ bool directory_make(const char *path, struct error *error)
         slash = end;
     }
     return make_level(prefix, slash, error);
+}
+
+bool directory_is_remote(const char *path)
+{
+    static const uint32_t remote[] = {
+        NFS_SUPER_MAGIC, V9FS_MAGIC, 0x65735546 /* FUSE */,   0xff534d42 /* CIFS */,
+        0xfe534d42 /* SMB2 */, 0x00c36400 /* Ceph */, 0x0bd00bd0 /* Lustre */, 0x47504653 /* GPFS */,
+        0x19830326 /* BeeGFS */};
+    struct statfs status;
+    if (statfs(path, &status) != 0)
+        return false;
+    for (size_t i = 0; i < COUNT_OF(remote); i++)
+        if ((uint32_t)status.f_type == remote[i])
+            return true;
+    return false;
 }
 
 bool directory_list(const char *path,

@@ -53,6 +53,22 @@ bool file_remove(const char *directory, const char *name, struct error *error);
 bool file_rename(const char *from, const char *name, const char *to, const char *new_name,
                  struct error *error);
 
+/* Wall clock. */
+bool file_changed_at(const char *directory, const char *name, uint64_t *time, struct error *error);
+/* Copies the content and syncs the copy, but not its directory. */
+bool file_copy(const char *from, const char *name, const char *to, const char *new_name,
+               struct error *error);
+
+enum lock_level {
+    LOCK_LEVEL_NONE,
+    LOCK_LEVEL_SHARED,
+    LOCK_LEVEL_EXCLUSIVE
+};
+
+/* Locks one byte for this open file, and does not wait: `*taken` is false if another has it. */
+bool file_lock(const struct file *file, unsigned byte, enum lock_level level, bool *taken,
+               struct error *error);
+
 /* Makes it and its missing parents, durably. */
 bool directory_make(const char *path, struct error *error);
 /* Makes `name` in a parent that must exist. */
@@ -60,6 +76,8 @@ bool directory_make_in(const char *parent, const char *name, struct error *error
 bool directory_open(struct file *directory, const char *path, struct error *error);
 bool directory_sync_open(const struct file *directory, struct error *error);
 bool directory_sync(const char *path, struct error *error);
+/* Whether it is on a network or FUSE mount, whose listings and attributes may come from a cache. */
+bool directory_is_remote(const char *path);
 /* Calls `visit` for every name but "." and "..", until it fails. */
 bool directory_list(const char *path,
                     bool (*visit)(const char *name, void *context, struct error *error),

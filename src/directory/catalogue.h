@@ -3,8 +3,8 @@
  * listing that raced: look again before believing one. Any thread; the calls block. */
 #pragma once
 
-#include "directory/layout.h"
-#include "directory/link.h"
+#include "directory/records.h"
+#include "format/frame.h"
 
 struct catalogue_options {
     /* Leaves out what is at or before this position, and reads hardly any of its manifests. */
@@ -35,8 +35,7 @@ struct catalogue {
     /* A flagged frame that a relay must have written has no readable manifest, so it is no link. */
     bool has_undescribed;
     struct frame_name undescribed;
-    uint64_t fold_number; /* of the newest fold's record, or 0 */
-    uint64_t records_mark; /* it changes with each fold and each set-aside */
+    struct records records;
 };
 
 /* A directory that does not exist is empty. Free the catalogue also after a failure. */
@@ -46,9 +45,9 @@ void catalogue_free(struct catalogue *catalogue);
 
 /* NULL if it has none of that number. */
 const struct catalogue_run *catalogue_find_run(const struct catalogue *catalogue, uint64_t number);
-/* For chain.items[index], which follows a hole: the unflagged or deleted frame that the hole begins
- * with, or NULL if that is not known. */
-const struct link *catalogue_find_missing(const struct catalogue *catalogue, size_t index);
+/* Whether a later run began below that step. At the top, such a frame is yet to be set aside, or a
+ * host that stood still wrote it after the takeover. */
+bool catalogue_is_overtaken(const struct catalogue *catalogue, uint64_t run, int64_t step);
 /* ERROR_GAP, saying what is missing before chain.items[index]: a hole, or else its gap. */
 void catalogue_describe_hole(const struct catalogue *catalogue, size_t index, struct error *error);
 
@@ -66,4 +65,8 @@ bool catalogue_open_frame(const struct catalogue *catalogue, const struct link *
                           struct open_frame *frame, struct error *error);
 /* ERROR_DAMAGED unless that is the checksum that was recorded, if one was. */
 bool open_frame_check(const struct open_frame *frame, uint64_t checksum, struct error *error);
+/* As frame_decode, over the frame's bytes at `data`. */
+bool open_frame_decode(const struct open_frame *frame, const uint8_t *data,
+                       const struct frame_layout *widths, struct update *update,
+                       struct error *error);
 void open_frame_close(struct open_frame *frame);

@@ -14,7 +14,7 @@ bool layout_init(struct layout *layout, const char *path, struct error *error)
     return path_join(layout->manifests, path, LAYOUT_HIDDEN "/manifests", error) &&
            path_join(layout->runs, path, LAYOUT_HIDDEN "/runs", error) &&
            path_join(layout->set_aside, path, LAYOUT_SET_ASIDE, error) &&
-           path_join(layout->records, path, LAYOUT_HIDDEN "/records", error) &&
+           path_join(layout->records, path, LAYOUT_RECORDS, error) &&
            path_join(layout->staging, path, LAYOUT_HIDDEN "/staging", error);
 }
 
@@ -24,6 +24,14 @@ bool layout_init_host(struct layout *layout, const char *path, uint32_t host, st
     char top[PATH_MAX];
     text_format(name, sizeof name, "%" PRIu32, host);
     return path_join(top, path, name, error) && layout_init(layout, top, error);
+}
+
+bool layout_set_aside_folder(const struct layout *layout, uint64_t run, char out[PATH_MAX],
+                             struct error *error)
+{
+    char name[FRAME_NAME_BYTES];
+    run_file_name(run, "", name);
+    return path_join(out, layout->set_aside, name, error);
 }
 
 struct frame_files frame_files_of(const struct frame_name *name)
@@ -126,43 +134,59 @@ static int by_strand(const void *left, const void *right)
     return order != 0 ? order : by_step(left, right);
 }
 
-void frame_listing_group(struct frame_listing *listing)
+static void sort_listing(struct frame_listing *listing, int (*order)(const void *, const void *))
 {
-    if (listing->count > 0)
-        qsort(listing->frames, listing->count, sizeof *listing->frames, by_strand);
+    struct listed_frame *frames = listing->frames;
+    size_t last = 0;
+    if (listing->count == 0)
+        return;
+    qsort(frames, listing->count, sizeof *frames, order);
+    for (size_t i = 1; i < listing->count; i++) {
+        if (order(&frames[last], &frames[i]) == 0)
+            frames[last].flagged |= frames[i].flagged; /* a frame and its flag */
+        else
+            frames[++last] = frames[i];
+    }
+    listing->count = last + 1;
+}
+
+static bool list_unsorted(const char *directory, int64_t first_step, struct frame_listing *listing,
+                          struct error *error)
+{
+    *listing = (struct frame_listing){0};
+    return directory_list(directory, visit_frame, &(struct frame_search){first_step, listing},
+                          error);
+}
+
+bool layout_list_frames(const char *directory, int64_t first_step, struct frame_listing *listing,
+                        struct error *error)
+{
+    bool listed = list_unsorted(directory, first_step, listing, error);
+    sort_listing(listing, by_step);
+    return listed;
+}
+
+bool layout_list_strands(const char *directory, struct frame_listing *listing, struct error *error)
+{
+    bool listed = list_unsorted(directory, 0, listing, error);
+    sort_listing(listing, by_strand);
+    return listed;
 }
 
 bool layout_list_manifests(const char *directory, struct frame_listing *listing,
                            struct error *error)
 {
     *listing = (struct frame_listing){0};
-    if (!directory_list(directory, visit_manifest, listing, error))
-        return false;
-    if (listing->count > 0)
-        qsort(listing->frames, listing->count, sizeof *listing->frames, by_step);
-    return true;
+    bool listed = directory_list(directory, visit_manifest, listing, error);
+    sort_listing(listing, by_strand);
+    return listed;
 }
 
-bool layout_list_frames(const char *directory, int64_t first_step, struct frame_listing *listing,
-                        struct error *error)
+bool frame_listing_has(const struct frame_listing *listing, const struct frame_name *name)
 {
-    struct frame_search search = {first_step, listing};
-    *listing = (struct frame_listing){0};
-    if (!directory_list(directory, visit_frame, &search, error))
-        return false;
-    if (listing->count == 0)
-        return true;
-    struct listed_frame *frames = listing->frames;
-    qsort(frames, listing->count, sizeof *frames, by_step);
-    size_t last = 0;
-    for (size_t i = 1; i < listing->count; i++) {
-        if (by_step(&frames[last], &frames[i]) == 0)
-            frames[last].flagged = true; /* a frame and its flag */
-        else
-            frames[++last] = frames[i];
-    }
-    listing->count = last + 1;
-    return true;
+    struct listed_frame wanted = {.name = *name};
+    return listing->count > 0 &&
+           bsearch(&wanted, listing->frames, listing->count, sizeof wanted, by_strand);
 }
 
 void frame_listing_free(struct frame_listing *listing)
@@ -178,9 +202,20 @@ bool layout_read_manifest(const char *directory, const char *file, struct manife
     bool loaded = file_load(directory, file, MANIFEST_MAX_BYTES, &text, error);
     *found = loaded && manifest_decode((const char *)text.data, text.size, manifest, NULL, error);
     bytes_free(&text);
-    if (*found || error->kind == ERROR_DAMAGED || error->os_code == ENOENT)
+    if (*found || error->kind == ERROR_DAMAGED || error->os_code == ENOENT ||
+        error->os_code == ESTALE)
         return true;
     return loaded && failure_in(error, "%s/%s", directory, file);
+}
+
+bool layout_read_frame_manifest(const char *directory, const struct frame_name *name,
+                                struct manifest *manifest, bool *found, struct error *error)
+{
+    if (!layout_read_manifest(directory, frame_files_of(name).manifest, manifest, found, error))
+        return false;
+    *found = *found && manifest->sequence != 0 && manifest->name.step == name->step &&
+             frame_strand_compare(&manifest->name, name) == 0;
+    return true;
 }
 
 static bool visit_run(const char *file, void *context, struct error *error)

@@ -6,6 +6,7 @@
 
 #define LAYOUT_HIDDEN ".steprelay"
 #define LAYOUT_SET_ASIDE LAYOUT_HIDDEN "/set-aside"
+#define LAYOUT_RECORDS LAYOUT_HIDDEN "/records"
 #define MANIFEST_SUFFIX ".json"
 
 struct layout {
@@ -29,7 +30,6 @@ struct listed_frame {
     bool flagged;
 };
 
-/* By rising step; within one, sparse before dense, and by rank. */
 struct frame_listing {
     struct listed_frame *frames;
     size_t count;
@@ -39,6 +39,8 @@ struct frame_listing {
 bool layout_init(struct layout *layout, const char *path, struct error *error);
 /* Of the subdirectory that one host of several writes. */
 bool layout_init_host(struct layout *layout, const char *path, uint32_t host, struct error *error);
+bool layout_set_aside_folder(const struct layout *layout, uint64_t run, char out[PATH_MAX],
+                             struct error *error);
 struct frame_files frame_files_of(const struct frame_name *name);
 void run_file_name(uint64_t run, const char *suffix, char out[FRAME_NAME_BYTES]);
 /* False unless the name is a run's number and that suffix. */
@@ -49,19 +51,24 @@ int frame_strand_compare(const struct frame_name *a, const struct frame_name *b)
 /* The position that stands in for that of a frame which no relay wrote. */
 struct position foreign_position(const struct frame_name *name);
 
-/* Lists each name from `first_step` on that has a frame or a flag. Free it also after a failure. */
+/* Lists each name from `first_step` on that has a frame or a flag, by rising step, and sparse before
+ * dense within one. Free a listing also after a failure. */
 bool layout_list_frames(const char *directory, int64_t first_step, struct frame_listing *listing,
                         struct error *error);
-/* The same for the frames that have a manifest in `directory`. */
+/* These two list by strand, and by rising step within each: frames and flags, or manifests. */
+bool layout_list_strands(const char *directory, struct frame_listing *listing, struct error *error);
 bool layout_list_manifests(const char *directory, struct frame_listing *listing,
                            struct error *error);
-/* Reorders it by strand, and by rising step within each. */
-void frame_listing_group(struct frame_listing *listing);
+/* For a listing by strand. */
+bool frame_listing_has(const struct frame_listing *listing, const struct frame_name *name);
 void frame_listing_add(struct frame_listing *listing, struct listed_frame frame);
 void frame_listing_free(struct frame_listing *listing);
 
 /* `*found` is false if the file is missing, or is what a crash left of it. */
 bool layout_read_manifest(const char *directory, const char *file, struct manifest *manifest,
                           bool *found, struct error *error);
+/* The same, and `*found` is also false if it is not a manifest of that frame. */
+bool layout_read_frame_manifest(const char *directory, const struct frame_name *name,
+                                struct manifest *manifest, bool *found, struct error *error);
 /* 0 if no run has begun. */
 bool layout_newest_run(const struct layout *layout, uint64_t *run, struct error *error);

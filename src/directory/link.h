@@ -44,6 +44,12 @@ struct links {
 
 struct link link_of_manifest(const struct manifest *manifest);
 struct link link_of_foreign(const struct frame_name *name);
+
+static inline struct position link_beginning(const struct link *link)
+{
+    return (struct position){link->position.run, link->first_sequence};
+}
+
 /* Whether it leads a reader on to its position. */
 static inline bool link_bridges(const struct link *link)
 {
@@ -57,5 +63,7 @@ void links_free(struct links *links);
 
 /* Sorts them, and makes one range of that type of each stretch that has no hole and no gap. */
 void links_join(struct links *links, enum link_type type);
-/* The range that holds `position`, or NULL. `ranges` is sorted. */
-const struct link *links_find_range(const struct links *ranges, struct position position);
+/* Both need sorted links. How many begin at or before `position`, and the one that holds it, or
+ * NULL. */
+size_t links_count_through(const struct links *links, struct position position);
+const struct link *links_find(const struct links *links, struct position position);

@@ -10,35 +10,6 @@
 #include "base/text.h"
 
 #define MOVING_SUFFIX ".moving"
-#define COPY_BYTES (256 * KIB)
-
-static bool copy_content(const struct file *from, const struct file *to, struct error *error)
-{
-    uint64_t size;
-    uint8_t *buffer = alloc_checked(malloc(COPY_BYTES));
-    bool copied = file_size(from, &size, error);
-    for (uint64_t done = 0; copied && done < size; done += COPY_BYTES) {
-        size_t piece = min_u64(size - done, COPY_BYTES);
-        copied = file_read(from, buffer, piece, done, error) &&
-                 file_write(to, buffer, piece, done, error);
-    }
-    free(buffer);
-    return copied;
-}
-
-static bool copy_file(const char *from, const char *name, const char *to, const char *new_name,
-                      struct error *error)
-{
-    struct file source;
-    struct file copy = FILE_CLOSED;
-    bool copied = file_open(&source, from, name, O_RDONLY | O_NOFOLLOW | O_NONBLOCK, error) &&
-                  file_open(&copy, to, new_name, O_WRONLY | O_CREAT | O_TRUNC, error) &&
-                  copy_content(&source, &copy, error) && file_sync(&copy, error) &&
-                  file_close(&copy, error) && directory_sync(to, error);
-    file_abandon(&source);
-    file_abandon(&copy);
-    return copied;
-}
 
 struct move {
     const struct layout *layout;
@@ -65,7 +36,7 @@ static bool move_file(const struct move *move, const char *from, const char *nam
         return false;
     /* Mounts without rename each have an error of their own for it. */
     return !exists || file_rename(from, name, move->aside, new_name, error) ||
-           (copy_file(from, name, move->aside, new_name, error) &&
+           (file_copy(from, name, move->aside, new_name, error) && directory_sync(move->aside, error) &&
             check_not_overtaken(move, error) && file_remove(from, name, error));
 }
 

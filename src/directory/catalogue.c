@@ -1,0 +1,226 @@
+/* The records are read last. Each is there before the first frame that it names is touched, so
+ * whatever a listing missed on their account, they explain. */
+#include "directory/catalogue.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+
+#include "base/text.h"
+#include "directory/survey.h"
+
+static struct catalogue_run *find_run(const struct catalogue *catalogue, uint64_t number)
+{
+    for (size_t low = 0, high = catalogue->run_count; low < high;) {
+        size_t middle = low + (high - low) / 2;
+        uint64_t found = catalogue->runs[middle].announcement.run.number;
+        if (found == number)
+            return &catalogue->runs[middle];
+        if (found < number)
+            low = middle + 1;
+        else
+            high = middle;
+    }
+    return NULL;
+}
+
+const struct catalogue_run *catalogue_find_run(const struct catalogue *catalogue, uint64_t number)
+{
+    return find_run(catalogue, number);
+}
+
+bool catalogue_is_overtaken(const struct catalogue *catalogue, uint64_t run, int64_t step)
+{
+    for (size_t i = catalogue->run_count; i-- > 0;) {
+        const struct run *later = &catalogue->runs[i].announcement.run;
+        if (later->number <= run)
+            break;
+        if (later->start_step != NO_STEP && step > later->start_step)
+            return true;
+    }
+    return false;
+}
+
+static void add_link(struct survey *survey, struct link link)
+{
+    struct catalogue *catalogue = survey->catalogue;
+    struct catalogue_run *run = find_run(catalogue, link.position.run);
+    int64_t *reached = run ? &run->reached_step : &catalogue->foreign_step;
+    if ((run || link.position.run == 0) && link.type != LINK_UNFLAGGED && link.last_step > *reached)
+        *reached = link.last_step;
+    if (!position_before(survey->options->after, link.position))
+        return;
+    if (!position_before(survey->options->after, link_beginning(&link)))
+        link.gap = (struct gap){0};
+    links_add(&catalogue->chain, &link);
+}
+
+/* A frame that a record names is about to go, or to be replaced by a fold. */
+static void add_frames(struct survey *survey)
+{
+    const struct records *records = &survey->catalogue->records;
+    for (size_t i = 0; i < survey->frames.count; i++) {
+        const struct link *frame = &survey->frames.items[i];
+        if (!links_find(&records->set_aside, frame->position) &&
+            !links_find(&records->folded, frame->position) &&
+            !links_find(&records->folds, frame->position))
+            add_link(survey, *frame);
+    }
+}
+
+static enum link_type judge_fold(const struct survey *survey, const struct link *fold)
+{
+    const struct link *found = links_find(&survey->frames, fold->position);
+    if (survey->catalogue->records.fold_is_pending)
+        return LINK_FRAME;
+    if (!found || found->name.step != fold->name.step ||
+        (fold->position.run != 0 && found->frame_checksum != fold->frame_checksum))
+        return LINK_GONE;
+    return found->type;
+}
+
+static void add_records(struct survey *survey)
+{
+    const struct records *records = &survey->catalogue->records;
+    for (size_t i = 0; i < records->set_aside.count; i++)
+        add_link(survey, records->set_aside.items[i]);
+    for (size_t i = 0; i < records->folded.count; i++)
+        add_link(survey, records->folded.items[i]);
+    for (size_t i = 0; i < records->folds.count; i++) {
+        struct link fold = records->folds.items[i];
+        fold.type = judge_fold(survey, &fold);
+        if (!links_find(&records->set_aside, fold.position))
+            add_link(survey, fold);
+    }
+}
+
+/* A foreign fold has no manifest, so its name alone would give it the wrong position. */
+static void place_foreign_folds(const struct records *records, struct links *frames)
+{
+    for (size_t i = 0; i < records->folds.count && records->folds.items[i].position.run == 0; i++) {
+        const struct link *fold = &records->folds.items[i];
+        struct position named = foreign_position(&fold->name);
+        for (size_t j = 0; j < frames->count; j++) {
+            struct link *frame = &frames->items[j];
+            if (position_equal(frame->position, named)) {
+                struct link placed = *fold;
+                placed.type = frame->type;
+                placed.aside_by = frame->aside_by;
+                *frame = placed;
+            }
+        }
+    }
+}
+
+/* Frames that no relay wrote do not say what came before them, so they follow each other. */
+static bool mark_holes(struct links *chain, struct position after)
+{
+    struct position foreign = after.run == 0 ? after : (struct position){0};
+    bool has_hole = false;
+    links_sort(chain);
+    for (size_t i = 0; i < chain->count; i++) {
+        struct link *link = &chain->items[i];
+        if (link->previous.run == 0)
+            link->previous = foreign;
+        if (link->position.run == 0)
+            foreign = link->position;
+        if (!link_bridges(link))
+            continue;
+        link->follows_hole = position_before(after, link->previous);
+        has_hole |= link->follows_hole;
+        if (position_before(after, link->position))
+            after = link->position;
+    }
+    return has_hole;
+}
+
+static void mark_expired(struct catalogue *catalogue)
+{
+    struct links *kept = &catalogue->set_aside;
+    links_sort(kept);
+    for (size_t i = 0; i < catalogue->chain.count; i++) {
+        struct link *range = &catalogue->chain.items[i];
+        if (range->type != LINK_SET_ASIDE)
+            continue;
+        struct position before = {range->position.run, range->first_sequence - 1};
+        range->has_expired =
+            links_count_through(kept, range->position) - links_count_through(kept, before) <
+            range->updates;
+    }
+}
+
+static bool look(struct survey *survey, struct error *error)
+{
+    struct catalogue *catalogue = survey->catalogue;
+    const struct catalogue_options *options = survey->options;
+    if (!survey_top(survey, error) ||
+        !records_read(&catalogue->records, &catalogue->layout, options->after.run, error))
+        return false;
+    place_foreign_folds(&catalogue->records, &survey->frames);
+    links_sort(&survey->frames);
+    for (size_t i = 0; i < catalogue->run_count; i++)
+        add_link(survey, link_of_manifest(&catalogue->runs[i].announcement));
+    add_frames(survey);
+    add_records(survey);
+    if (mark_holes(&catalogue->chain, options->after) && options->with_gone) {
+        if (!survey_gone(survey, error))
+            return false;
+        add_frames(survey);
+        (void)mark_holes(&catalogue->chain, options->after);
+    }
+    if (!options->with_set_aside)
+        return true;
+    if (!survey_set_aside(survey, error))
+        return false;
+    place_foreign_folds(&catalogue->records, &catalogue->set_aside);
+    mark_expired(catalogue);
+    return true;
+}
+
+bool catalogue_read(struct catalogue *catalogue, const struct layout *layout,
+                    const struct catalogue_options *options, struct error *error)
+{
+    struct survey survey = {.catalogue = catalogue, .options = options};
+    *catalogue = (struct catalogue){.layout = *layout, .foreign_step = NO_STEP};
+    bool read = look(&survey, error);
+    survey_free(&survey);
+    return read;
+}
+
+void catalogue_free(struct catalogue *catalogue)
+{
+    free(catalogue->runs);
+    catalogue->runs = NULL;
+    catalogue->run_count = 0;
+    links_free(&catalogue->chain);
+    links_free(&catalogue->set_aside);
+    records_free(&catalogue->records);
+}
+
+void catalogue_describe_hole(const struct catalogue *catalogue, size_t index, struct error *error)
+{
+    const struct link *link = &catalogue->chain.items[index];
+    const char *top = catalogue->layout.top;
+    char next[FRAME_NAME_BYTES];
+    if (link->name.format)
+        frame_name_print(&link->name, next);
+    else if (link->type == LINK_RUN)
+        text_format(next, sizeof next, "run %" PRIu64, link->position.run);
+    else
+        text_format(next, sizeof next, "step %" PRId64, link->first_step);
+
+    const struct link *missing = index > 0 ? link - 1 : NULL;
+    if (!link->follows_hole && link->gap.reason != GAP_NONE)
+        error_set(error, ERROR_GAP,
+                  "%s never got the updates with sequence %" PRIu64 " to %" PRIu64
+                  " (%s), before %s",
+                  top, link->gap.first_sequence, link->gap.last_sequence,
+                  gap_reason_name(link->gap.reason), next);
+    else if (missing && !link_bridges(missing) && position_equal(missing->position, link->previous))
+        error_set(error, ERROR_GAP, "%s/%s, the update before %s, %s", top,
+                  frame_files_of(&missing->name).frame, next,
+                  missing->type == LINK_GONE ? "is missing" : "has no flag");
+    else
+        error_set(error, ERROR_GAP,
+                  "the update before %s in %s (run %" PRIu64 ", sequence %" PRIu64 ") is missing",
+                  next, top, link->previous.run, link->previous.sequence);
+}

@@ -1,0 +1,226 @@
+#include "directory/survey.h"
+
+#include <errno.h>
+#include <stdlib.h>
+
+#include "base/alloc.h"
+
+enum {
+    /* How far a reader that is past them all looks back through frames without a manifest. */
+    MAX_FOREIGN_FRAMES = 1024
+};
+
+static bool check_interrupt(const struct survey *survey, struct error *error)
+{
+    const struct catalogue_options *options = survey->options;
+    return !options->interrupted || !options->interrupted(options->interrupt_context) ||
+           failure(error, ERROR_INTERRUPTED, "the look at %s was interrupted",
+                   survey->catalogue->layout.top);
+}
+
+static void add_run(struct catalogue *catalogue, const struct manifest *manifest, bool is_clear)
+{
+    struct catalogue_run run = {.announcement = {.run = manifest->run,
+                                                 .previous = manifest->previous,
+                                                 .origin = manifest->origin,
+                                                 .placement = manifest->placement},
+                                .reached_step = manifest->run.start_step,
+                                .is_clear = is_clear};
+    size_t at = catalogue->run_count++;
+    catalogue->runs =
+        alloc_checked(reallocarray(catalogue->runs, catalogue->run_count, sizeof run));
+    for (; at > 0 && catalogue->runs[at - 1].announcement.run.number > manifest->run.number; at--)
+        catalogue->runs[at] = catalogue->runs[at - 1];
+    catalogue->runs[at] = run;
+}
+
+static bool visit_run(const char *file, void *context, struct error *error)
+{
+    struct survey *survey = context;
+    const char *folder = survey->catalogue->layout.runs;
+    char flag[FRAME_NAME_BYTES];
+    struct manifest manifest;
+    uint64_t run;
+    bool found;
+    bool is_clear;
+    if (!run_file_parse(file, MANIFEST_SUFFIX, &run) || run < survey->options->after.run)
+        return true;
+    run_file_name(run, MANIFEST_SUFFIX FLAG_SUFFIX, flag);
+    if (!check_interrupt(survey, error) || !file_exists(folder, flag, &is_clear, error) ||
+        !layout_read_manifest(folder, file, &manifest, &found, error))
+        return false;
+    if (!found || manifest.run.number != run)
+        return true;
+    add_run(survey->catalogue, &manifest, is_clear);
+    if (manifest.run.start_step != NO_STEP && manifest.run.start_step < survey->lowest_start)
+        survey->lowest_start = manifest.run.start_step;
+    return true;
+}
+
+static void add_described(struct survey *survey, const struct manifest *manifest,
+                          enum link_type type)
+{
+    struct link link = link_of_manifest(manifest);
+    link.type = type;
+    links_add(&survey->frames, &link);
+    /* It began after the runs were listed, or its file was deleted. */
+    if (type == LINK_FRAME && manifest->run.number >= survey->options->after.run &&
+        !catalogue_find_run(survey->catalogue, manifest->run.number))
+        add_run(survey->catalogue,
+                &(struct manifest){.run = manifest->run,
+                                   .origin = manifest->origin,
+                                   .placement = manifest->placement},
+                true);
+}
+
+/* A frame without a manifest is foreign if no described one lies below it, and no run would have
+ * set it aside. */
+static void add_undescribed(struct survey *survey, const struct listed_frame *frame,
+                            bool is_below_all)
+{
+    if (is_below_all && frame->name.step <= survey->lowest_start && !frame->name.is_piece) {
+        struct link link = link_of_foreign(&frame->name);
+        link.type = frame->flagged ? LINK_FRAME : LINK_UNFLAGGED;
+        links_add(&survey->frames, &link);
+    } else if (frame->flagged) {
+        survey->catalogue->has_undescribed = true;
+        survey->catalogue->undescribed = frame->name;
+    }
+}
+
+static bool ends_search(const struct survey *survey, const struct listed_frame *frame,
+                        size_t undescribed)
+{
+    struct position after = survey->options->after;
+    if (after.run == 0)
+        return frame->name.step <= survey->lowest_start &&
+               !position_before(after, foreign_position(&frame->name));
+    return undescribed > MAX_FOREIGN_FRAMES ||
+           (survey->lowest_start < INT64_MAX && frame->name.step <= survey->lowest_start);
+}
+
+/* From the highest step down, as far as the first frame that is not after the position. */
+static bool read_strand(struct survey *survey, const struct listed_frame *frames, size_t count,
+                        bool are_gone, struct error *error)
+{
+    const struct catalogue *catalogue = survey->catalogue;
+    size_t undescribed = 0; /* those just above the one at hand */
+    size_t at = count;
+    while (at > 0) {
+        const struct listed_frame *frame = &frames[--at];
+        struct manifest manifest;
+        bool found;
+        if (!check_interrupt(survey, error) ||
+            !layout_read_frame_manifest(catalogue->layout.manifests, &frame->name, &manifest,
+                                        &found, error))
+            return false;
+        if (!found) {
+            if (ends_search(survey, frame, ++undescribed))
+                break;
+            continue;
+        }
+        for (; undescribed > 0; undescribed--)
+            if (!are_gone)
+                add_undescribed(survey, frame + undescribed, false);
+        enum link_type present = frame->flagged ? LINK_FRAME : LINK_UNFLAGGED;
+        add_described(survey, &manifest, are_gone ? LINK_GONE : present);
+        if ((frame->flagged || are_gone) &&
+            !position_before(survey->options->after, manifest_position(&manifest)) &&
+            !catalogue_is_overtaken(catalogue, manifest.run.number, frame->name.step))
+            break;
+    }
+    for (size_t i = 0; i < undescribed && !are_gone; i++)
+        add_undescribed(survey, &frames[at + i], true);
+    return true;
+}
+
+static bool read_strands(struct survey *survey, const struct frame_listing *listing, bool are_gone,
+                         struct error *error)
+{
+    const struct listed_frame *frames = listing->frames;
+    for (size_t first = 0, end = 1; first < listing->count; end++) {
+        if (end < listing->count &&
+            frame_strand_compare(&frames[first].name, &frames[end].name) == 0)
+            continue;
+        if (!read_strand(survey, frames + first, end - first, are_gone, error))
+            return false;
+        first = end;
+    }
+    return true;
+}
+
+bool survey_top(struct survey *survey, struct error *error)
+{
+    struct catalogue *catalogue = survey->catalogue;
+    survey->lowest_start = INT64_MAX;
+    if (!layout_list_strands(catalogue->layout.top, &survey->top, error))
+        return error->os_code == ENOENT;
+    catalogue->exists = true;
+    return (directory_list(catalogue->layout.runs, visit_run, survey, error) ||
+            error->os_code == ENOENT) &&
+           read_strands(survey, &survey->top, false, error);
+}
+
+bool survey_gone(struct survey *survey, struct error *error)
+{
+    struct frame_listing listing;
+    size_t count = 0;
+    bool listed = layout_list_manifests(survey->catalogue->layout.manifests, &listing, error) ||
+                  error->os_code == ENOENT;
+    for (size_t i = 0; listed && i < listing.count; i++)
+        if (!frame_listing_has(&survey->top, &listing.frames[i].name))
+            listing.frames[count++] = listing.frames[i];
+    listing.count = count;
+    survey->frames.count = 0;
+    listed = listed && read_strands(survey, &listing, true, error);
+    frame_listing_free(&listing);
+    return listed;
+}
+
+static bool add_set_aside(struct survey *survey, const char *folder, uint64_t run,
+                          const struct listed_frame *frame, struct error *error)
+{
+    struct catalogue *catalogue = survey->catalogue;
+    struct manifest manifest;
+    bool described;
+    bool exists;
+    if (!check_interrupt(survey, error) ||
+        !layout_read_frame_manifest(folder, &frame->name, &manifest, &described, error) ||
+        !file_exists(folder, frame_files_of(&frame->name).frame, &exists, error))
+        return false;
+    struct link link = described ? link_of_manifest(&manifest) : link_of_foreign(&frame->name);
+    link.aside_by = run;
+    /* One that no record names was never committed. */
+    if (exists && (described || frame->flagged) &&
+        links_find(&catalogue->records.set_aside, link.position))
+        links_add(&catalogue->set_aside, &link);
+    return true;
+}
+
+static bool visit_set_aside(const char *name, void *context, struct error *error)
+{
+    struct survey *survey = context;
+    struct frame_listing listing = {0};
+    char folder[PATH_MAX];
+    uint64_t run;
+    if (!run_file_parse(name, "", &run) || run < survey->options->after.run)
+        return true;
+    bool ok = path_join(folder, survey->catalogue->layout.set_aside, name, error) &&
+              (layout_list_frames(folder, 0, &listing, error) || error->os_code == ENOENT);
+    for (size_t i = 0; ok && i < listing.count; i++)
+        ok = add_set_aside(survey, folder, run, &listing.frames[i], error);
+    frame_listing_free(&listing);
+    return ok;
+}
+
+bool survey_set_aside(struct survey *survey, struct error *error)
+{
+    return directory_list(survey->catalogue->layout.set_aside, visit_set_aside, survey, error) ||
+           error->os_code == ENOENT;
+}
+
+void survey_free(struct survey *survey)
+{
+    frame_listing_free(&survey->top);
+    links_free(&survey->frames);
+}
