@@ -119,6 +119,12 @@ static bool mark_holes(struct links *chain, struct position after)
     links_sort(chain);
     for (size_t i = 0; i < chain->count; i++) {
         struct link *link = &chain->items[i];
+        /* Where a run's file is lacking, its first update tells what the run follows. */
+        if (link->type == LINK_RUN && i + 1 < chain->count &&
+            link[1].position.run == link->position.run &&
+            link[1].previous.run < link->position.run &&
+            position_before(link->previous, link[1].previous))
+            link->previous = link[1].previous;
         if (link->previous.run == 0)
             link->previous = foreign;
         if (link->position.run == 0)
