@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include "client/call.h"
+#include "client/describe.h"
 #include "client/gather.h"
 #include "suite.h"
 
@@ -140,6 +141,51 @@ START_TEST(options_from_a_later_header_work_until_a_new_field_is_set)
 }
 END_TEST
 
+START_TEST(structs_from_the_first_header_still_work)
+{
+    const int64_t key = 7;
+    const float value = 1;
+    /* What lies past an old caller's struct is not its own. */
+    struct steprelay_rows rows = {.count = 1,
+                                  .width = 1,
+                                  .key_type = STEPRELAY_INT64,
+                                  .value_type = STEPRELAY_FLOAT32,
+                                  .keys = &key,
+                                  .values = &value,
+                                  .deleted_count = 9,
+                                  .full_width = 9};
+    size_t first_size = offsetof(struct steprelay_rows, deleted);
+    struct draft draft = {.update.kind = KIND_SPARSE};
+    struct error cause;
+    ck_assert(describe_push(&draft, &rows, 1, first_size, &cause));
+    ck_assert_uint_eq(draft.update.entries[0].deleted_count, 0);
+    ck_assert_uint_eq(draft.update.entries[0].full_width, 0);
+    draft_free(&draft);
+    draft.update.kind = KIND_SPARSE;
+    ck_assert(!describe_push(&draft, &rows, 1, sizeof rows, &cause));
+    ck_assert_ptr_nonnull(strstr(cause.text, "deleted is NULL"));
+    draft_free(&draft);
+
+    bool asked = false;
+    char folder[] = "/tmp/steprelay-XXXXXX";
+    char path[64];
+    ck_assert_ptr_nonnull(mkdtemp(folder));
+    text_format(path, sizeof path, "%s/none", folder);
+    struct steprelay_options options = STEPRELAY_OPTIONS_INIT;
+    struct steprelay_error error;
+    options.size = offsetof(struct steprelay_options, role);
+    options.socket = path;
+    options.buffer_bytes = 1;
+    options.interrupted = at_once;
+    options.interrupt_context = &asked;
+    options.rank = 9;
+    ck_assert_ptr_null(steprelay_connect("ctr", &options, &error));
+    ck_assert_int_eq(error.code, STEPRELAY_INTERRUPTED);
+    ck_assert(!steprelay_place_from_env(&options, &error));
+    rmdir(folder);
+}
+END_TEST
+
 Suite *test_suite(void)
 {
     Suite *suite = suite_create("client");
@@ -149,6 +195,7 @@ Suite *test_suite(void)
     tcase_add_test(tests, buffer_is_sealed_and_closes_on_exec);
     tcase_add_test(tests, file_size_limit_is_an_error_and_no_signal);
     tcase_add_test(tests, options_from_a_later_header_work_until_a_new_field_is_set);
+    tcase_add_test(tests, structs_from_the_first_header_still_work);
     suite_add_tcase(suite, tests);
     return suite;
 }

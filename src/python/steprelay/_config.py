@@ -115,7 +115,7 @@ class _Encoder:
             return
         if any(value is outer for outer in self.open):
             raise self.refuse("holds itself, which JSON cannot; break the cycle")
-        if len(self.open) == MAX_DEPTH:
+        if len(self.open) >= MAX_DEPTH and not isinstance(value, np.generic):
             raise self.refuse(f"is nested more than {MAX_DEPTH} deep; flatten it")
         self.open.append(value)
         yield from self.composite(value)

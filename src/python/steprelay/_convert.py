@@ -24,7 +24,7 @@ _INT64 = range(-(2**63), 2**63)
 _PAIR = 2
 _NUMPY_TYPE_CODES = "?bBhHiIlLqQefd"
 _TYPE_NUMBERS = {name: number for number, name in enumerate(_arrays.TYPE_NAMES, 1)}
-_NO_KEYS = np.empty(0)
+_NO_KEYS, _NO_ROWS = np.empty(0), np.empty((0, 0))
 
 # id, rows, width, name, the numbers of the key and value types, deleted keys, and columns
 PlainRoom = Tuple[int, int, int, Optional[str], int, int, int, Tuple[int, int]]
@@ -165,7 +165,7 @@ def _plain_rows(rows: Rows) -> Rows:
     deleted = _deleted(rows.deleted)
     alone = deleted is not None and rows.values is None
     keys = _NO_KEYS if alone and rows.keys is None else _keys("keys", rows.keys)
-    values = _NO_KEYS if alone else _values(rows.values)
+    values = _NO_ROWS if alone else _values(rows.values)
     if keys.size == 0 and values.shape == (0,):
         values = values.reshape(0, 0)
     if values.ndim != 2:
