@@ -54,8 +54,10 @@ void absent_explain(const struct tracks *tracks, uint64_t run, struct error *err
     char missing[sizeof hosts];
     if (unended.count < tracks->host_count) {
         roll_print(&unended, "host", hosts, sizeof hosts);
-        error_add_remedy(error, "a newer run has begun, but not yet on %s, where run %" PRIu64
-                         " may have a backlog", hosts, run);
+        error_add_remedy(error,
+                         "a newer run has begun, but not yet on %s, where run %" PRIu64
+                         " may have a backlog",
+                         hosts, run);
     }
     if (tracks->next_step != NO_STEP) {
         roll_print(&behind, "host", hosts, sizeof hosts);

@@ -51,8 +51,8 @@ struct follower *follower_open(const struct source *source, const struct lane_st
     follower->reads_first_host = backend_has_whole_lane(backend);
     follower->whole = tap_make(backend, source, LANE_WHOLE, *start);
     follower->first_host = tap_make(backend, source, 0, *start);
-    follower->second_host =
-        tap_make(backend, source, 1, (struct lane_start){.after_step = NO_STEP, .from_oldest = true});
+    follower->second_host = tap_make(
+        backend, source, 1, (struct lane_start){.after_step = NO_STEP, .from_oldest = true});
     struct milestone milestone;
     if (start->after.run > 0 && milestone_of_sequence(start->after.sequence, &milestone))
         (follower->reads_first_host ? &follower->first_host : &follower->whole)->start =

@@ -46,7 +46,8 @@ bool milestone_of_sequence(uint64_t sequence, struct milestone *milestone)
         return false;
     uint64_t bits = sequence - JOINED_BASE;
     *milestone = (struct milestone){.step = (int64_t)(bits >> (DENSE_BITS + STATE_BITS)) - 1};
-    milestone->since[KIND_DENSE] = (uint32_t)(bits >> STATE_BITS) & milestone_most_since(KIND_DENSE);
+    milestone->since[KIND_DENSE] =
+        (uint32_t)(bits >> STATE_BITS) & milestone_most_since(KIND_DENSE);
     milestone->since[KIND_STATE] = (uint32_t)bits & milestone_most_since(KIND_STATE);
     return true;
 }
@@ -112,7 +113,6 @@ static void describe(struct joined *joined)
     }
     uint64_t units = update_units(&joined->held.update, false);
     manifest->part = (struct part_range){0, units, units};
-    manifest->name.is_piece = false;
     manifest->frame_checksum = 0;
 }
 

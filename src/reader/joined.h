@@ -8,7 +8,7 @@
 /* Where an update stands in such a run. No host knows the others' sequence numbers, so a sequence
  * is made of this, and tells every host's lane where to go on. */
 struct milestone {
-    int64_t step; /* the newest sparse step so far, or NO_STEP */
+    int64_t step;               /* the newest sparse step so far, or NO_STEP */
     uint32_t since[KIND_COUNT]; /* the dense and the state updates that came after it */
 };
 

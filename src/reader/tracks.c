@@ -72,7 +72,8 @@ void tracks_free(struct tracks *tracks)
 
 bool tracks_have_room(const struct tracks *tracks, uint32_t host)
 {
-    return tracks->spare_bytes < TRACKS_SPARE_BYTES / 2 && tracks->hosts[host].mark.position.run == 0;
+    return tracks->spare_bytes < TRACKS_SPARE_BYTES / 2 &&
+           tracks->hosts[host].mark.position.run == 0;
 }
 
 static void set_mark(struct tracks *tracks, uint32_t host)

@@ -30,8 +30,8 @@ struct track {
 
 struct rank_track {
     struct track pieces;
-    uint32_t host;         /* LANE_WHOLE until a piece shows it */
-    int64_t seen_step;     /* of its last piece in the lane, as far as that has been read */
+    uint32_t host;     /* LANE_WHOLE until a piece shows it */
+    int64_t seen_step; /* of its last piece in the lane, as far as that has been read */
     int64_t step_at_mark;
 };
 

@@ -73,8 +73,8 @@ static bool check_belongs(const struct weave *weave, uint32_t host, const struct
 
 static int64_t first_step_to_come(const struct weave *weave)
 {
-    int64_t passed = weave->at.step > weave->run.run.start_step ? weave->at.step
-                                                                : weave->run.run.start_step;
+    int64_t passed =
+        weave->at.step > weave->run.run.start_step ? weave->at.step : weave->run.run.start_step;
     return passed < INT64_MAX ? passed + 1 : passed;
 }
 
@@ -129,7 +129,8 @@ static uint64_t digest_of(const struct update *update)
     uint64_t digest = update->config ? checksum_of(update->config, strlen(update->config), 0) : 0;
     for (uint32_t i = 0; i < update->entry_count; i++) {
         const struct entry *entry = &update->entries[i];
-        digest = checksum_of(entry->values, entry_values_bytes(entry), digest ^ (uint64_t)entry->id);
+        digest =
+            checksum_of(entry->values, entry_values_bytes(entry), digest ^ (uint64_t)entry->id);
     }
     return digest;
 }
@@ -160,7 +161,7 @@ static enum weave_result next_whole(struct weave *weave, uint32_t host, struct h
     const struct update *update = &ready_whole(weave, host)->update;
     enum update_kind kind = update->kind;
     bool wanted = update->step > weave->start.omit_through &&
- !(weave->start.has_milestone && weave->at.step < weave->start.milestone.step);
+                  !(weave->start.has_milestone && weave->at.step < weave->start.milestone.step);
     if (!weave->is_placed && wanted && weave->start.omit_through != NO_STEP)
         return WEAVE_BEGAN_LATE;
 
@@ -221,7 +222,8 @@ static enum weave_result next_step(struct weave *weave, struct held_update **hel
     const struct weave_start *start = &weave->start;
     int64_t step = tracks->next_step;
     bool partly_expired = start->from_oldest && !weave->is_placed && !heads_agree(tracks);
-    bool given = step <= start->omit_through || (start->has_milestone && step <= start->milestone.step);
+    bool given =
+        step <= start->omit_through || (start->has_milestone && step <= start->milestone.step);
     if (!partly_expired && !given && !(*held = join_heads(tracks, error))) {
         weave->broken_step = step;
         return WEAVE_FAILED;
@@ -260,7 +262,9 @@ enum weave_result weave_next(struct weave *weave, struct held_update **held, str
         return may_come ? WEAVE_WAITS : WEAVE_ENDED;
     enum weave_result result =
         first ? next_whole(weave, first_host, held, error) : next_step(weave, held, error);
-    if (*held)
+    if (*held) {
         (*held)->manifest.sequence = milestone_sequence(&weave->at);
+        (*held)->manifest.name.is_piece = false;
+    }
     return result;
 }

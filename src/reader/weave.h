@@ -40,8 +40,8 @@ enum weave_result {
     WEAVE_GAVE,
     WEAVE_PASSED, /* over something that is not to be given */
     WEAVE_WAITS,
-    WEAVE_ENDED,       /* what it waits for will never come */
-    WEAVE_BEGAN_LATE,  /* an update has no position, unless the lanes begin at a lower floor */
+    WEAVE_ENDED,      /* what it waits for will never come */
+    WEAVE_BEGAN_LATE, /* an update has no position, unless the lanes begin at a lower floor */
     WEAVE_FAILED
 };
 
