@@ -26,9 +26,11 @@ struct command {
 };
 
 extern const struct command inspect_command;
+extern const struct command pull_command;
 extern const struct command push_command;
 extern const struct command sink_command;
 extern const struct command status_command;
+extern const struct command tail_command;
 extern const struct command verify_command;
 
 struct given_option {

@@ -84,10 +84,12 @@ static bool check_exists(struct subscription *subscription, uint64_t deadline, s
 
 static bool give_up_waiting(struct subscription *subscription, struct error *error)
 {
-    if (check_exists(subscription, clock_steady() + SECOND, error))
+    if (check_exists(subscription, clock_steady() + SECOND, error)) {
         error_set(error, ERROR_TIMEOUT, "%s has no new update", subscription->source->location);
-    if (error->kind == ERROR_INVALID)
+        follower_explain(subscription->follower, error);
+    } else if (error->kind == ERROR_INVALID) {
         error->kind = ERROR_TIMEOUT;
+    }
     return false;
 }
 

@@ -1,0 +1,172 @@
+#include "cli/following.h"
+
+#include <ctype.h>
+#include <signal.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/alloc.h"
+#include "base/clock.h"
+#include "cli/output.h"
+#include "reader/source.h"
+
+/* Room for certificates given inline. */
+#define MAX_FILE_BYTES MIB
+#define OUTAGE_REMINDER (120 * SECOND)
+
+static volatile sig_atomic_t signalled;
+
+static void on_signal(int number)
+{
+    (void)number;
+    signalled = true;
+}
+
+static bool was_signalled(void *context)
+{
+    (void)context;
+    return signalled;
+}
+
+static void on_outage(const struct error *cause)
+{
+    static uint64_t told_at;
+    uint64_t now = clock_steady();
+    if (!cause) {
+        print_line(stderr, "steprelay: the source answers again");
+        told_at = 0;
+    } else if (told_at == 0 || now - told_at >= OUTAGE_REMINDER) {
+        print_line(stderr, "steprelay: still trying: %s", cause->text);
+        told_at = now;
+    }
+}
+
+static char *copy_trimmed(const char *from, const char *end)
+{
+    while (from < end && isspace((unsigned char)*from))
+        from++;
+    while (from < end && isspace((unsigned char)end[-1]))
+        end--;
+    return alloc_checked(strndup(from, (size_t)(end - from)));
+}
+
+/* The text may be a secret, so no error shows it. */
+static bool add_property(struct source *source, const char *text, struct error *error)
+{
+    const char *equals = strchr(text, '=');
+    if (!equals || equals == text)
+        return failure(error, ERROR_INVALID, "write a property as KEY=VALUE");
+    if (source->property_count == SOURCE_MAX_PROPERTIES)
+        return failure(error, ERROR_INVALID, "give at most %d properties", SOURCE_MAX_PROPERTIES);
+    struct source_property *properties = alloc_checked(
+        reallocarray((void *)source->properties, source->property_count + 1, sizeof *properties));
+    properties[source->property_count++] = (struct source_property){
+        copy_trimmed(text, equals), copy_trimmed(equals + 1, strchr(equals, '\0'))};
+    source->properties = properties;
+    return true;
+}
+
+static bool add_lines(struct source *source, const char *path, char *text, struct error *error)
+{
+    const char *marked = "\xEF\xBB\xBF";
+    char *rest = text + (strncmp(text, marked, strlen(marked)) == 0 ? strlen(marked) : 0);
+    for (int number = 1; rest; number++) {
+        const char *line = strsep(&rest, "\n");
+        line += strspn(line, " \t\r");
+        if (*line && *line != '#' && !add_property(source, line, error))
+            return failure_in(error, "%s:%d", path, number);
+    }
+    return true;
+}
+
+/* It may be a pipe, as from a secret store's command. */
+static bool add_file(struct source *source, const char *path, struct error *error)
+{
+    FILE *file = fopen(path, "re");
+    if (!file)
+        return failure_os(error, "cannot open %s", path);
+    char *text = alloc_zeroed(MAX_FILE_BYTES + 2, 1);
+    size_t size = fread(text, 1, MAX_FILE_BYTES + 1, file);
+    bool ok = false;
+    if (ferror(file))
+        error_set_os(error, "cannot read %s", path);
+    else if (size > MAX_FILE_BYTES || strlen(text) != size)
+        error_set(error, ERROR_INVALID, "%s is not up to 1 MiB of text with KEY=VALUE lines", path);
+    else
+        ok = add_lines(source, path, text, error);
+    free(text);
+    (void)fclose(file);
+    return ok;
+}
+
+static bool read_properties(struct source *source, const struct arguments *arguments,
+                            struct error *error)
+{
+    for (size_t i = 0; i < arguments->option_count; i++) {
+        const struct given_option *option = &arguments->options[i];
+        if ((strcmp(option->name, "kafka") == 0 && !add_property(source, option->value, error)) ||
+            (strcmp(option->name, "kafka-file") == 0 && !add_file(source, option->value, error)))
+            return failure_in(error, "--%s", option->name);
+    }
+    return true;
+}
+
+static bool read_start(struct lane_start *start, const struct arguments *arguments,
+                       struct error *error)
+{
+    uint64_t step = (uint64_t)NO_STEP;
+    if (!arguments_number(arguments, "after-step", INT64_MAX, &step, error) ||
+        !arguments_number(arguments, "after-run", RUN_MAX - 1, &start->after_run, error))
+        return false;
+    start->after_step = (int64_t)step;
+    return start->after_run == 0 || start->after_step != NO_STEP ||
+           failure(error, ERROR_INVALID, "--after-run goes only with --after-step");
+}
+
+bool following_prepare(struct following *following, const struct arguments *arguments,
+                       const char *location, struct error *error)
+{
+    uint64_t timeout = 0;
+    *following = (struct following){
+        .source = {.location = alloc_text(location), .interrupted = was_signalled},
+        .terms = {.wait = !arguments_find(arguments, "no-wait"), .on_outage = on_outage},
+    };
+    if (!source_backend(location, error) ||
+        !arguments_duration(arguments, "timeout", &timeout, error))
+        return false;
+    following->terms.timeout = timeout ? clock_seconds(timeout) : STEPRELAY_USUAL_TIMEOUT;
+    return read_start(&following->start, arguments, error) &&
+           widths_read(arguments, &following->source.layout, error) &&
+           read_properties(&following->source, arguments, error);
+}
+
+bool following_open(struct following *following, struct error *error)
+{
+    struct sigaction action = {.sa_handler = on_signal,
+                               .sa_flags = (int)(SA_RESTART | SA_RESETHAND)};
+    sigaction(SIGINT, &action, NULL);
+    sigaction(SIGTERM, &action, NULL);
+    subscription_close(&following->subscription);
+    return subscription_open(&following->subscription, &following->source, &following->start,
+                             following->terms, error);
+}
+
+bool following_next(struct following *following, struct held_update **held, struct error *error)
+{
+    *held = NULL;
+    if (signalled)
+        return true;
+    if (subscription_await(&following->subscription, error)) {
+        *held = subscription_take(&following->subscription);
+        return true;
+    }
+    if (error->kind == ERROR_SHAPE)
+        error_add_remedy(error, WIDTHS_REMEDY);
+    return error->kind == ERROR_INTERRUPTED;
+}
+
+void following_end(struct following *following)
+{
+    subscription_close(&following->subscription);
+    source_free(&following->source);
+}

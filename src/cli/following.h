@@ -1,0 +1,37 @@
+/* What tail and pull share: the options that describe a source, and an end on SIGINT or SIGTERM. */
+#pragma once
+
+#include "cli/widths.h"
+#include "reader/subscription.h"
+
+#define FOLLOWING_OPTIONS                                                                          \
+    {.name = "no-wait"}, {.name = "timeout", .has_arg = required_argument},                        \
+        {.name = "after-step", .has_arg = required_argument},                                      \
+        {.name = "after-run", .has_arg = required_argument},                                       \
+        {.name = "kafka", .has_arg = required_argument},                                           \
+        {.name = "kafka-file", .has_arg = required_argument}, WIDTHS_OPTIONS
+#define FOLLOWING_HELP                                                                             \
+    "  --no-wait            stop once caught up; a missing source is then an error\n"              \
+    "  --timeout SECONDS    fail after this long without an update (default: no\n"                 \
+    "                       limit, or 60 with --no-wait)\n"                                        \
+    "  --after-step STEP    begin after the checkpoint of this step\n"                             \
+    "  --after-run RUN      that checkpoint's run (default: the earliest to reach it)\n"           \
+    "  --kafka KEY=VALUE    a librdkafka property; it repeats\n"                                   \
+    "  --kafka-file FILE    such properties, one to a line: use it for secrets\n" WIDTHS_HELP
+
+/* It must not move. */
+struct following {
+    struct source source;
+    struct lane_start start;
+    struct subscription_terms terms;
+    struct subscription subscription;
+};
+
+/* A failure is one of usage. End it also after that. */
+bool following_prepare(struct following *following, const struct arguments *arguments,
+                       const char *location, struct error *error);
+/* Begins at `start`, also anew. From then on the first SIGINT or SIGTERM ends only the waiting. */
+bool following_open(struct following *following, struct error *error);
+/* `*held` is NULL at the end: after a signal, or once caught up with --no-wait. */
+bool following_next(struct following *following, struct held_update **held, struct error *error);
+void following_end(struct following *following);

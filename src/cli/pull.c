@@ -1,0 +1,156 @@
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/clock.h"
+#include "cli/following.h"
+#include "cli/mirror.h"
+#include "cli/output.h"
+
+#define SET_ASIDE_LIFE (7 * 24 * 3600 * SECOND)
+/* Updates that follow one another this closely share their syncs. */
+#define BATCH_PATIENCE (50 * MILLISECOND)
+
+static bool read_format(const struct arguments *arguments, struct sink_config *config,
+                        struct error *error)
+{
+    const struct given_option *format = arguments_find(arguments, "format");
+    const struct given_option *deletes = arguments_find(arguments, "deletes");
+    if (format && !(config->format = format_find(format->value)))
+        return failure(error, ERROR_INVALID,
+                       "--format: there is no format \"%s\"; use easyrec or safetensors",
+                       format->value);
+    if (!deletes)
+        return true;
+    if (strcmp(deletes->value, "zero_rows") != 0)
+        return failure(error, ERROR_INVALID, "--deletes: \"%s\" is unknown; use zero_rows",
+                       deletes->value);
+    if (format && config->format->id != FORMAT_EASYREC)
+        return failure(error, ERROR_INVALID,
+                       "--deletes goes only with easyrec, since %s has deletes of its own",
+                       format->value);
+    config->format = format_get(FORMAT_EASYREC);
+    config->zero_rows = true;
+    return true;
+}
+
+static bool read_destination(const struct arguments *arguments, struct sink_config *config,
+                             struct error *error)
+{
+    const char *path = arguments->operands[1];
+    struct stat from;
+    struct stat to;
+    if (!*path || strstr(path, "://"))
+        return failure(error, ERROR_INVALID,
+                       "DIR is \"%s\"; give a path, and for an object store mount it", path);
+    if (stat(arguments->operands[0], &from) == 0 && stat(path, &to) == 0 &&
+        from.st_dev == to.st_dev && from.st_ino == to.st_ino)
+        return failure(error, ERROR_INVALID, "%s is the source itself; give another DIR", path);
+    if (arguments_find(arguments, "from-oldest") && arguments_find(arguments, "after-step"))
+        return failure(error, ERROR_INVALID, "give either --from-oldest or --after-step");
+    uint64_t keep_last = 0;
+    if (!arguments_number(arguments, "keep-last", INT32_MAX, &keep_last, error))
+        return false;
+    if (keep_last == 0 && arguments_find(arguments, "keep-last"))
+        return failure(error, ERROR_INVALID, "--keep-last: give at least 1");
+    config->directory.keep_last = (uint32_t)keep_last;
+    config->directory.set_aside_life = SET_ASIDE_LIFE;
+    return read_format(arguments, config, error);
+}
+
+/* The whole history is tried first, so that only a directory which lacks some is marked so. */
+static bool take_first(struct following *following, struct mirror *mirror, bool from_oldest,
+                       struct held_update **held, struct error *error)
+{
+    int64_t checkpoint = following->start.after_step;
+    if (!following_open(following, error))
+        return false;
+    if (following_next(following, held, error)) {
+        mirror->began_late =
+            *held && checkpoint != NO_STEP && (*held)->manifest.run.start_step != checkpoint;
+        return true;
+    }
+    if (error->kind != ERROR_GAP || !from_oldest || following->start.after.sequence != 0)
+        return false;
+    mirror->began_late = following->start.from_oldest = true;
+    return following_open(following, error) && following_next(following, held, error);
+}
+
+static bool copy_updates(struct following *following, struct mirror *mirror, bool from_oldest,
+                         struct error *error)
+{
+    struct subscription *subscription = &following->subscription;
+    struct held_update *held;
+    if (mirror_end(mirror).sequence != 0)
+        following->start = (struct lane_start){.after = mirror_end(mirror), .after_step = NO_STEP};
+    if (!take_first(following, mirror, from_oldest, &held, error))
+        return false;
+    while (held) {
+        bool written = mirror_put(mirror, held, error);
+        if (written)
+            progress_show("pulling %s step %" PRId64, kind_name(held->update.kind),
+                          held->update.step);
+        held->release(held);
+        if (!written)
+            return false;
+        (void)subscription_caught_up(subscription, BATCH_PATIENCE);
+        if ((!subscription->ahead && !mirror_settle(mirror, error)) ||
+            !following_next(following, &held, error))
+            return false;
+    }
+    return true;
+}
+
+static bool pull(struct following *following, struct mirror *mirror,
+                 const struct arguments *arguments, struct error *error)
+{
+    struct error later;
+    bool copied = copy_updates(following, mirror, arguments_find(arguments, "from-oldest"), error);
+    /* What came before an obstacle still goes through. */
+    if (!mirror_settle(mirror, copied ? error : &later) || !copied)
+        return false;
+    print_line(stdout, "pulled %" PRIu64 " update%s into %s", mirror->count, plural(mirror->count),
+               arguments->operands[1]);
+    return true;
+}
+
+static int run(const struct arguments *arguments, struct error *error)
+{
+    if (arguments->operand_count != 2)
+        return usage_failure(error, "give a source and a directory");
+    struct following following;
+    struct mirror mirror = {0};
+    int code = EXIT_USAGE;
+    /* This first opening only checks the source's name and properties, before DIR is made. */
+    if (following_prepare(&following, arguments, arguments->operands[0], error) &&
+        read_destination(arguments, &mirror.config, error) && following_open(&following, error)) {
+        bool pulled = mirror_open(&mirror, arguments->operands[1], error) &&
+                      pull(&following, &mirror, arguments, error);
+        mirror_close(&mirror);
+        code = pulled ? EXIT_SUCCESS : EXIT_FAILURE;
+    }
+    following_end(&following);
+    return code;
+}
+
+const struct command pull_command = {
+    .name = "pull",
+    .summary = "keep a directory in step with a topic or another directory",
+    .usage = "SOURCE DIR [OPTIONS]",
+    .help = "Writes each whole update of kafka://host:port/topic, or of a directory, to DIR\n"
+            "as a directory sink would. It goes on from where DIR ends, so --after-step and\n"
+            "--from-oldest count only while DIR is empty. It needs no daemon.\n\n"
+            "Options:\n"
+            "  --format FORMAT      easyrec or safetensors (default: that of DIR's frames,\n"
+            "                       else the source's, but easyrec for a run across hosts)\n"
+            "  --deletes zero_rows  write easyrec, with rows of zeros for deleted keys\n"
+            "  --keep-last STEPS    fold all but the updates of the last so many steps\n"
+            "  --from-oldest        begin even if the first updates have expired\n" FOLLOWING_HELP,
+    .options = (const struct option[]){{.name = "format", .has_arg = required_argument},
+                                       {.name = "deletes", .has_arg = required_argument},
+                                       {.name = "keep-last", .has_arg = required_argument},
+                                       {.name = "from-oldest"},
+                                       FOLLOWING_OPTIONS,
+                                       {0}},
+    .run = run,
+};
