@@ -1,0 +1,36 @@
+"""A module's state as the tables and tensors that updates name."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+
+
+class Parts(NamedTuple):
+    """By name. The place in each is the id, and a tied weight is there once."""
+
+    tables: dict[str, torch.Tensor]
+    tensors: dict[str, torch.Tensor]
+
+
+def parts_of(model: torch.nn.Module) -> Parts:
+    # A replica has neither the wrappers of the trainer nor their prefixes.
+    model = getattr(model, "_orig_mod", model)
+    if isinstance(model, (torch.nn.parallel.DistributedDataParallel, torch.nn.DataParallel)):
+        model = model.module
+    embeddings = {
+        id(parameter)
+        for module in model.modules()
+        if isinstance(module, (torch.nn.Embedding, torch.nn.EmbeddingBag))
+        for name, parameter in module.named_parameters(recurse=False)
+        if name == "weight"
+    }
+    parts = Parts({}, {})
+    seen = set()
+    for name, value in model.state_dict(keep_vars=True).items():
+        if isinstance(value, torch.Tensor) and id(value) not in seen:
+            seen.add(id(value))
+            group = parts.tables if id(value) in embeddings else parts.tensors
+            group[name.replace("_orig_mod.", "")] = value
+    return parts

@@ -1,0 +1,180 @@
+"""Which rows of one embedding table replicas still lack.
+
+Gradients name the rows that a step touched, also those of tied weights and of other data-parallel
+ranks. That is enough while nothing moves a row without a gradient. Once anything may, the table is
+compared with a copy of what was pushed, which is exact whatever changes it.
+"""
+
+from __future__ import annotations
+
+import logging
+from typing import Any
+
+import torch
+
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_AUDITED_ROWS = 256
+_MAX_KEY_LISTS = 64
+_COMPARED_ELEMENTS = 1 << 24
+
+
+def _bits(values: torch.Tensor) -> torch.Tensor:
+    """As integers, so that NaN equals itself and the two zeros differ."""
+    return values.view(_INTEGERS[values.element_size()])
+
+
+def _differing(new: torch.Tensor, old: torch.Tensor) -> torch.Tensor:
+    return (_bits(new) != _bits(old)).any(dim=1)
+
+
+def _spares_other_rows(optimizer: torch.optim.Optimizer, group: dict[str, Any]) -> bool:
+    """By exact type: a subclass may do anything."""
+    kind = type(optimizer)
+    if kind is torch.optim.SparseAdam:
+        return True
+    if group.get("weight_decay") or group.get("maximize"):
+        return False
+    if kind is torch.optim.SGD:
+        return not group["momentum"]
+    return kind is torch.optim.Adagrad and group["eps"] > 0
+
+
+class Table:
+    def __init__(self, name: str, weight: torch.Tensor) -> None:
+        self.name = name
+        self.weight = weight
+        self.moved = False  # since the last push
+        self._keys: list[torch.Tensor] = []  # touched since the last push
+        self._owed = torch.empty(0, dtype=torch.int64)  # of a repair, which may take several pushes
+        self._pushed: torch.Tensor | None = None  # the copy to compare with
+        self._audit: tuple[torch.Tensor, torch.Tensor] | None = None
+        self._audits = 0
+        self._stamp = self._read_stamp()
+        # For updates that are written by hand. An optimizer's step makes it needless.
+        self._hook = weight.register_hook(self._gradient_hook()) if weight.requires_grad else None
+
+    def _gradient_hook(self) -> Any:
+        @torch.utils.hooks.unserializable_hook  # type: ignore[untyped-decorator]
+        def hook(gradient: torch.Tensor) -> None:
+            self._note_gradient(gradient)
+
+        return hook
+
+    def unhook(self) -> None:
+        if self._hook is not None:
+            self._hook.remove()
+        self._hook = None
+
+    def _read_stamp(self) -> tuple[object, ...]:
+        return self.weight._version, self.weight.data_ptr(), self.weight.shape
+
+    def _note_gradient(self, gradient: torch.Tensor | None) -> None:
+        if gradient is None or self._pushed is not None:
+            return
+        if gradient.is_sparse:
+            self._keys.append(gradient._indices()[0].clone())
+        else:
+            self._keys.append((_bits(gradient) != 0).any(dim=1).nonzero().flatten())
+        if len(self._keys) > _MAX_KEY_LISTS:
+            self._keys = [self._touched()]
+
+    def _touched(self) -> torch.Tensor:
+        none = torch.empty(0, dtype=torch.int64)
+        return torch.cat([keys.to(self.weight.device) for keys in (none, *self._keys)]).unique()
+
+    def compare_from_now(self, cause: str) -> None:
+        if self._pushed is None:
+            logging.getLogger("steprelay").warning(
+                "%s is compared with a copy at each push, since %s", self.name, cause
+            )
+        self._pushed = self.weight.detach().clone()
+        self._audit = None
+
+    def owe(self, keys: torch.Tensor | None = None) -> None:
+        """Adds rows, by default all, to those that go out whether they changed or not."""
+        rows = len(self.weight)
+        if keys is None:
+            self._owed = torch.arange(rows)
+        else:
+            self._owed = torch.cat([self._owed, keys[(keys >= 0) & (keys < rows)]]).unique()
+
+    @property
+    def owed_rows(self) -> int:
+        return len(self._owed)
+
+    def notice_other_changes(self) -> None:
+        stamp, before = self._read_stamp(), self._stamp
+        if stamp == before:
+            return
+        self._stamp = stamp
+        self.moved = True
+        if self._pushed is None or not self._copy_fits(self._pushed):
+            self._start_over("something other than an optimizer's step changed it")
+
+    def _copy_fits(self, copy: torch.Tensor) -> bool:
+        weight = self.weight
+        return bool(
+            (copy.shape, copy.dtype, copy.device) == (weight.shape, weight.dtype, weight.device)
+        )
+
+    def _start_over(self, cause: str) -> None:
+        self._keys = []
+        self.owe()
+        self.compare_from_now(cause)
+
+    def before_step(self, optimizer: torch.optim.Optimizer, group: dict[str, Any]) -> None:
+        self.notice_other_changes()
+        self.unhook()
+        if self._pushed is None and not _spares_other_rows(optimizer, group):
+            name = type(optimizer).__name__
+            self.compare_from_now(f"{name}, as it is set up, may move rows that a batch left alone")
+
+    def after_step(self) -> None:
+        self._note_gradient(self.weight.grad)
+        self._stamp = self._read_stamp()
+        self.moved = True
+
+    def _changed(self) -> torch.Tensor:
+        touched = self._touched()
+        weight = self.weight.detach()
+        if self._audit is not None:
+            # Writes through `.data` leave no other trace.
+            keys, values = self._audit
+            if (_differing(weight[keys], values) & ~torch.isin(keys, touched)).any():
+                self._start_over("rows without a gradient have changed")
+        if self._pushed is None:
+            return touched
+        rows = max(_COMPARED_ELEMENTS // max(weight.shape[1], 1), 1)
+        pairs = zip(weight.split(rows), self._pushed.split(rows))
+        changed = torch.cat([_differing(new, old) for new, old in pairs])
+        changed[touched] = True
+        return changed.nonzero().flatten()
+
+    def select(self, budget: int) -> tuple[torch.Tensor, int]:
+        """The keys to push, and how many are owed rows: as many as `budget` bytes hold."""
+        self.notice_other_changes()
+        keys = self._changed()
+        repaired = min(len(self._owed), -(-max(budget, 0) // self.row_bytes))
+        if repaired:
+            keys = torch.cat([keys, self._owed[:repaired].to(keys.device)]).unique()
+        return keys, repaired
+
+    @property
+    def row_bytes(self) -> int:
+        return int(8 + self.weight.shape[1] * self.weight.element_size())
+
+    def confirm(self, keys: torch.Tensor, values: torch.Tensor, repaired: int) -> None:
+        """The relay has taken what `select` gave."""
+        self._keys = []
+        if repaired:
+            self._owed = self._owed[repaired:].clone()
+        self.moved = False
+        if self._pushed is not None:
+            self._pushed[keys] = values
+            return
+        self._audits += 1
+        rows = len(self.weight)
+        stride = max(rows // _AUDITED_ROWS, 1)
+        spread = torch.arange(self._audits % stride, rows, stride, device=keys.device)
+        audited = torch.cat([keys[:_AUDITED_ROWS], spread])
+        self._audit = audited, self.weight.detach()[audited]

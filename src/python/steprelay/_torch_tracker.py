@@ -1,0 +1,237 @@
+"""The trainer's side of a PyTorch model."""
+
+from __future__ import annotations
+
+import weakref
+from typing import TYPE_CHECKING, Any, Callable, Iterator, Mapping
+
+import torch
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+
+from ._entries import Rows, Tensor
+from ._errors import Error, Gap, Refused
+from ._torch_model import parts_of
+from ._torch_table import Table
+
+if TYPE_CHECKING:
+    import os
+
+    from ._relay import Relay
+
+
+def _stepped(tables: Mapping[str, Table], optimizer: Any) -> Iterator[tuple[Table, dict[str, Any]]]:
+    by_weight = {id(table.weight): table for table in tables.values()}
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            if id(parameter) in by_weight:
+                yield by_weight[id(parameter)], group
+
+
+def _watch_optimizers(tables: Mapping[str, Table]) -> Callable[[], None]:
+    """Hooks every optimizer, so that none can be forgotten. Returns what undoes it."""
+
+    def before(optimizer: Any, *_: object) -> None:
+        for table, group in _stepped(tables, optimizer):
+            table.before_step(optimizer, group)
+
+    def after(optimizer: Any, *_: object) -> None:
+        for table, _group in _stepped(tables, optimizer):
+            table.after_step()
+
+    hooks = register_optimizer_step_pre_hook(before), register_optimizer_step_post_hook(after)
+
+    def undo() -> None:
+        for hook in hooks:
+            hook.remove()
+        for table in tables.values():
+            table.unhook()
+
+    return undo
+
+
+def _as_float32(name: str, values: torch.Tensor, refusal: Refused) -> torch.Tensor:
+    if values.dtype == torch.float32:
+        return values
+    converted = values.to(torch.float32)
+    if not ((converted.to(values.dtype) == values) | converted.isnan()).all():
+        raise Refused(
+            f"{name} is {values.dtype}, and float32 cannot hold its values exactly; give every "
+            "sink of the stream `format: safetensors`",
+            reason="format",
+        ) from refusal
+    return converted
+
+
+class Tracker:
+    """Keeps replicas equal to `model`: call `push` after the optimizer's step.
+
+    Make it once the checkpoint is loaded, with a relay that was connected with its `start_step`. It
+    asks which rows replicas have from later steps, and sends those again with its first pushes.
+    `source` and `kafka` are as for `relay.stale_keys`.
+
+    `all_rows` says whether those pushes carry every row. By default they do unless a checkpoint was
+    restored. `repair_bytes` is the most that one push carries of such rows. With `compare`, tables
+    are compared with a copy from the start.
+    """
+
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        relay: Relay,
+        *,
+        all_rows: bool | None = None,
+        compare: bool = False,
+        repair_bytes: int = 256 << 20,
+        source: str | os.PathLike[str] | None = None,
+        kafka: Mapping[str, Any] | None = None,
+    ) -> None:
+        if relay.world_size != 1:
+            raise Refused(
+                f"the relay is one rank of {relay.world_size}, but a Tracker pushes a whole model; "
+                "let one rank connect alone, or push shards with push_sparse"
+            )
+        if repair_bytes < 1:
+            raise Refused(f"repair_bytes is {repair_bytes}; give 1 or more")
+        self._model = model
+        self._relay = relay
+        self._compare = compare
+        self._repair_bytes = repair_bytes
+        self._format_refusal: Refused | None = None
+        self._sparse_step: int | None = None
+        self._dense_step: int | None = None
+        self._tables: dict[str, Table] = {}
+
+        stale = None
+        if not (all_rows or (all_rows is None and not relay.start_step)):
+            try:
+                stale = (
+                    relay.stale_keys(source, kafka=kafka) if relay.start_step is not None else {}
+                )
+            except Gap:
+                stale = None
+        self._undo = weakref.finalize(self, _watch_optimizers(self._tables))
+        for id_, (name, weight) in enumerate(parts_of(model).tables.items()):
+            table = self._track(name, weight)
+            if stale is None:
+                table.owe()
+            elif id_ in stale:
+                table.owe(torch.tensor(stale[id_], dtype=torch.int64))
+
+    def _track(self, name: str, weight: torch.Tensor) -> Table:
+        table = self._tables[name] = Table(name, weight)
+        if self._compare:
+            table.compare_from_now("the Tracker has compare=True")
+        return table
+
+    def _current_tables(self, weights: Mapping[str, torch.Tensor]) -> list[Table]:
+        for name, weight in weights.items():
+            known = self._tables.get(name)
+            if known is None or known.weight is not weight:
+                if known is not None:
+                    known.unhook()
+                self._track(name, weight).owe()
+        return [self._tables[name] for name in weights]
+
+    @property
+    def owed_rows(self) -> int:
+        """Rows of the repair, or of the first whole copy, that later pushes have yet to carry."""
+        return sum(table.owed_rows for table in self._tables.values())
+
+    def push(self, step: int, *, dense: bool = True) -> None:
+        """Pushes the rows that changed since the last push, and with `dense` all other parameters
+        and buffers. If it raises, nothing is forgotten: call it again, for this step or a later."""
+        if not self._undo.alive:
+            raise Refused("the Tracker is closed; make a new one")
+        parts = parts_of(self._model)
+        if step != self._sparse_step or step == self._dense_step:
+            self._push_rows(step, self._current_tables(parts.tables))
+        if dense:
+            self._push_tensors(step, parts.tensors)
+
+    def _push_rows(self, step: int, tables: list[Table]) -> None:
+        budget = self._repair_bytes
+        chosen = []
+        for table in tables:
+            keys, repaired = table.select(budget)
+            budget -= repaired * table.row_bytes
+            chosen.append((table, keys, table.weight.detach().index_select(0, keys), repaired))
+
+        def send() -> None:
+            entries = [
+                Rows(id_, keys, self._carried(table.name, values), table.name)
+                for id_, (table, keys, values, _) in enumerate(chosen)
+            ]
+            self._relay.push_sparse(step, entries)
+
+        self._send(send)
+        self._sparse_step = step
+        for table, keys, values, repaired in chosen:
+            table.confirm(keys, values, repaired)
+
+    def _push_tensors(self, step: int, tensors: Mapping[str, torch.Tensor]) -> None:
+        def send() -> None:
+            entries = [
+                Tensor(id_, self._carried(name, values.detach()), name)
+                for id_, (name, values) in enumerate(tensors.items())
+            ]
+            self._relay.push_dense(step, entries)
+
+        if tensors:
+            self._send(send)
+        self._dense_step = step
+
+    def _carried(self, name: str, values: torch.Tensor) -> torch.Tensor:
+        refusal = self._format_refusal
+        return values if refusal is None else _as_float32(name, values, refusal)
+
+    def _send(self, send: Callable[[], None]) -> None:
+        try:
+            self._call(send)
+        except Refused as refusal:
+            # An easyrec sink holds only float32, which is enough for batch norm's counter.
+            if refusal.reason != "format" or refusal.dropped or self._format_refusal is not None:
+                raise
+            self._format_refusal = refusal
+            self._call(send)
+
+    def _call(self, call: Callable[[], None]) -> None:
+        try:
+            call()
+        except Error as error:
+            if error.dropped:
+                self._sparse_step = self._dense_step = None
+                for table in self._tables.values():
+                    table.owe()
+            raise
+
+    def checkpoint(self, step: int) -> dict[str, int]:
+        """Call it before saving the checkpoint of `step`. It pushes what is pending and waits until
+        the sinks have it. Save the result, and after a restore pass it on: `connect(..., **it)`."""
+        untrained = step == self._relay.start_step
+        if not untrained and step != self._dense_step:
+            self.push(step)
+        for table in self._tables.values():
+            table.notice_other_changes()
+            if table.moved:
+                raise Refused(
+                    f"{table.name} has changed since step {step} was pushed; call checkpoint "
+                    "straight after push, or in its place"
+                )
+        if untrained:
+            # It is the restored checkpoint over again, and must be repaired as that one was.
+            start_run = self._relay.start_run
+            return {"start_step": step, **({"start_run": start_run} if start_run else {})}
+        if self.owed_rows:
+            raise Refused(
+                f"replicas still lack {self.owed_rows} rows, which a restore from this checkpoint "
+                "would not send; wait until tracker.owed_rows is 0, or raise repair_bytes"
+            )
+        self._call(lambda: self._relay.flush("delivered"))
+        return {"start_step": step, "start_run": self._relay.run}
+
+    def close(self) -> None:
+        """Removes its hooks. The relay stays open."""
+        self._undo()
