@@ -262,6 +262,9 @@ struct steprelay_info {
     size_t hosts;
     double timeout;
     size_t sink_count; /* as of the last time that a writer connected to the daemon */
+    /* The lowest start step of the earlier runs since the last one that published rows, or
+     * STEPRELAY_NO_STEP. A topic has no trace of those runs, so a repair goes back this far. */
+    int64_t silent_start_step;
 };
 
 STEPRELAY_API void steprelay_describe_sized(const struct steprelay *relay,

@@ -9,6 +9,7 @@
 #include "base/clock.h"
 #include "base/version.h"
 #include "client/call.h"
+#include "client/errand.h"
 #include "client/fork_guard.h"
 
 #define DEFAULT_BUFFER_BYTES (256 * MIB)
@@ -104,7 +105,8 @@ struct steprelay *steprelay_connect(const char *stream, const struct steprelay_o
     struct steprelay *relay = relay_create();
     if (!(relay ? prepare(relay, stream, options, &cause) : failure_no_memory(&cause)))
         error_publish(&cause, error);
-    else if (relay->options.role == STEPRELAY_EVALUATOR || open_session(relay, error))
+    else if (relay->options.role == STEPRELAY_EVALUATOR ? evaluation_probe(relay, error)
+                                                        : open_session(relay, error))
         return relay;
     steprelay_abandon(relay);
     return NULL;
@@ -272,6 +274,7 @@ void steprelay_describe_sized(const struct steprelay *relay, struct steprelay_in
         .host = hello->placement.host,
         .hosts = hello->placement.hosts,
         .timeout = relay->options.timeout,
+        .silent_start_step = session->welcome.silent_start_step,
         .sink_count = session->sinks.count,
     };
     memset(info, 0, size);

@@ -7,6 +7,7 @@ void session_init(struct session *session)
     session->connection.link = CLOSED_LINK;
     session->buffer = NO_BUFFER;
     session->newest_durable_step = NO_STEP;
+    session->welcome.silent_start_step = NO_STEP;
     rules_reset(&session->rules, NO_STEP);
 }
 
@@ -81,16 +82,6 @@ static void replay_queue_on_rules(struct session *session)
     }
 }
 
-/* Any rank may have pushed the dense and state updates, which say nothing of this one's rows. */
-static int64_t newest_own_step(const struct session *session)
-{
-    const struct rules *rules = &session->rules;
-    if (session->hello.placement.world_size == 1)
-        return rules_newest_step(rules);
-    int64_t sparse = rules->last_step[KIND_SPARSE];
-    return sparse > rules->start_step ? sparse : rules->start_step;
-}
-
 static bool take_welcome(struct session *session, struct scanner body, struct error *error)
 {
     struct welcome welcome;
@@ -108,7 +99,7 @@ static bool take_welcome(struct session *session, struct scanner body, struct er
     if (session->welcome_count++ == 0) {
         session->hello.role = ROLE_RETURNING_WRITER;
         session->hello.run.number = welcome.run;
-        session->newest_durable_step = newest_own_step(session);
+        session->newest_durable_step = rules_newest_step(&rules);
     }
     release_durable(session, welcome.durable, session->queue.count);
     memcpy(session->durable_steps, rules.last_step, sizeof session->durable_steps);

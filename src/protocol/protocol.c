@@ -167,6 +167,7 @@ void welcome_encode(const struct welcome *welcome, const struct rules *rules,
         bytes_put_text(out, sinks->sinks[i].name);
         bytes_put_text(out, sinks->sinks[i].destination);
     }
+    bytes_put_i64(out, welcome->silent_start_step);
     end(start, out);
 }
 
@@ -179,11 +180,14 @@ bool welcome_decode(struct scanner body, struct welcome *welcome, struct rules *
     welcome->formats = scan_u32(&body);
     if (!message_check(&body, "WELCOME", error) || !rules_decode(&body, rules, error))
         return false;
-    sinks->count = (uint32_t)min_u64(scan_u32(&body), STREAM_MAX_SINKS);
+    uint32_t count = scan_u32(&body);
+    body.failed |= count > STREAM_MAX_SINKS;
+    sinks->count = body.failed ? 0 : count;
     for (uint32_t i = 0; i < sinks->count; i++) {
         scan_text(&body, sinks->sinks[i].name, sizeof sinks->sinks[i].name);
         scan_text(&body, sinks->sinks[i].destination, sizeof sinks->sinks[i].destination);
     }
+    welcome->silent_start_step = scan_i64(&body);
     return message_check(&body, "WELCOME", error);
 }
 

@@ -93,9 +93,11 @@ struct welcome {
     uint64_t durable;          /* the number of this client's newest durable push, or 0 */
     uint64_t max_update_bytes; /* of the payload */
     uint32_t formats;          /* for formats_check */
+    /* The lowest start_step of the earlier runs since the last that published rows, or NO_STEP. */
+    int64_t silent_start_step;
 };
 
-/* It ends a WELCOME, so that a trainer can read its sinks back. In the config's order. */
+/* A WELCOME has it, so that a trainer can read its sinks back. In the config's order. */
 struct sink_list {
     uint32_t count;
     struct {

@@ -6,6 +6,7 @@
 
 #include "client/call.h"
 #include "python/dlpack.h"
+#include "python/evaluation.h"
 #include "python/handle.h"
 #include "python/rooms.h"
 
@@ -226,10 +227,10 @@ static PyObject *connection_describe(PyObject *object, PyObject *unused)
 {
     (void)unused;
     const struct steprelay_info *info = &((struct handle *)object)->info;
-    return Py_BuildValue("KLKnnnn", (unsigned long long)info->run, (long long)info->start_step,
+    return Py_BuildValue("KLKnnnnL", (unsigned long long)info->run, (long long)info->start_step,
                          (unsigned long long)info->start_run, (Py_ssize_t)info->rank,
                          (Py_ssize_t)info->world_size, (Py_ssize_t)info->host,
-                         (Py_ssize_t)info->hosts);
+                         (Py_ssize_t)info->hosts, (long long)info->silent_start_step);
 }
 
 static PyObject *connection_sinks(PyObject *object, PyObject *unused)
@@ -326,7 +327,7 @@ PyObject *PyInit__native(void)
     if (!module)
         return NULL;
     PyObject *type = PyType_FromSpec(&connection_spec);
-    if (!type || !handle_prepare(type) ||
+    if (!type || !handle_prepare(type) || !evaluation_add_functions(module) ||
         PyModule_AddStringConstant(module, "version", steprelay_version()) != 0 ||
         PyModule_AddObject(module, "Connection", type) != 0) {
         Py_XDECREF(type);

@@ -108,7 +108,9 @@ def _from_foreign(value: Any) -> NDArray[Any]:
         value = value.resolve_neg() if hasattr(value, "resolve_neg") else value
     elif hasattr(value, "__cuda_array_interface__") and hasattr(value, "get"):
         value = value.get()  # CuPy
-    if hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray):
+    # TensorFlow's export aborts the process on a type that DLPack lacks.
+    is_tensorflow = type(value).__module__.startswith("tensorflow.")
+    if hasattr(value, "__dlpack__") and not is_tensorflow and not isinstance(value, np.ndarray):
         try:
             return _from_dlpack(value)
         except Exception:

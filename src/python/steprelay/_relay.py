@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Iterable, Literal, SupportsIndex
 from . import _config, _convert, _native, _placement
 from ._entries import Room, Rows, Tensor
 from ._errors import Error, Refused
+from ._evaluation import EvaluationCalls
 from ._reservation import Reserved
 
 if TYPE_CHECKING:
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
 _DENSE, _SPARSE, _STATE = range(3)  # enum steprelay_kind
 
 
-class Relay:
+class Relay(EvaluationCalls):
     """A writer or an evaluator of one stream, from `connect`. Threads may share it."""
 
     def __init__(self, connection: _native.Connection, timeout: float) -> None:
@@ -145,6 +146,10 @@ class Relay:
     @property
     def hosts(self) -> int:
         return self._connection.describe()[6]
+
+    @property
+    def _silent_start_step(self) -> int:
+        return self._connection.describe()[7]
 
     @property
     def sinks(self) -> dict[str, str]:
