@@ -220,7 +220,7 @@ static bool copy_content(const struct file *from, const struct file *to, struct 
 }
 
 bool file_copy(const char *from, const char *name, const char *to, const char *new_name,
-                      struct error *error)
+               struct error *error)
 {
     struct file source;
     struct file copy = FILE_CLOSED;
@@ -304,12 +304,29 @@ bool directory_make(const char *path, struct error *error)
     return make_level(prefix, slash, error);
 }
 
+bool directory_remove_if_empty(const char *path, struct error *error)
+{
+    return rmdir(path) == 0 || errno == ENOENT || errno == ENOTEMPTY || errno == EEXIST ||
+           failure_os(error, "cannot remove %s", path);
+}
+
+bool directory_is_real(const char *path)
+{
+    struct stat status;
+    return lstat(path, &status) == 0 && S_ISDIR(status.st_mode);
+}
+
 bool directory_is_remote(const char *path)
 {
-    static const uint32_t remote[] = {
-        NFS_SUPER_MAGIC, V9FS_MAGIC, 0x65735546 /* FUSE */,   0xff534d42 /* CIFS */,
-        0xfe534d42 /* SMB2 */, 0x00c36400 /* Ceph */, 0x0bd00bd0 /* Lustre */, 0x47504653 /* GPFS */,
-        0x19830326 /* BeeGFS */};
+    static const uint32_t remote[] = {NFS_SUPER_MAGIC,
+                                      V9FS_MAGIC,
+                                      0x65735546 /* FUSE */,
+                                      0xff534d42 /* CIFS */,
+                                      0xfe534d42 /* SMB2 */,
+                                      0x00c36400 /* Ceph */,
+                                      0x0bd00bd0 /* Lustre */,
+                                      0x47504653 /* GPFS */,
+                                      0x19830326 /* BeeGFS */};
     struct statfs status;
     if (statfs(path, &status) != 0)
         return false;

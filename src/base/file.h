@@ -76,6 +76,10 @@ bool directory_make_in(const char *parent, const char *name, struct error *error
 bool directory_open(struct file *directory, const char *path, struct error *error);
 bool directory_sync_open(const struct file *directory, struct error *error);
 bool directory_sync(const char *path, struct error *error);
+/* One that is missing or has files is no failure. */
+bool directory_remove_if_empty(const char *path, struct error *error);
+/* Whether it is a directory, and not a link to one. */
+bool directory_is_real(const char *path);
 /* Whether it is on a network or FUSE mount, whose listings and attributes may come from a cache. */
 bool directory_is_remote(const char *path);
 /* Calls `visit` for every name but "." and "..", until it fails. */

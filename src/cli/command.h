@@ -25,6 +25,7 @@ struct command {
     int (*run)(const struct arguments *arguments, struct error *error);
 };
 
+extern const struct command compact_command;
 extern const struct command inspect_command;
 extern const struct command pull_command;
 extern const struct command push_command;

@@ -13,7 +13,7 @@
 
 static const struct command *const commands[] = {
     &status_command, &sink_command, &push_command, &inspect_command,
-    &verify_command, &tail_command, &pull_command,
+    &verify_command, &tail_command, &pull_command, &compact_command,
 };
 
 #define SOCKET_HELP                                                                                \

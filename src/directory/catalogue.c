@@ -93,22 +93,10 @@ static void add_records(struct survey *survey)
     }
 }
 
-/* A foreign fold has no manifest, so its name alone would give it the wrong position. */
 static void place_foreign_folds(const struct records *records, struct links *frames)
 {
-    for (size_t i = 0; i < records->folds.count && records->folds.items[i].position.run == 0; i++) {
-        const struct link *fold = &records->folds.items[i];
-        struct position named = foreign_position(&fold->name);
-        for (size_t j = 0; j < frames->count; j++) {
-            struct link *frame = &frames->items[j];
-            if (position_equal(frame->position, named)) {
-                struct link placed = *fold;
-                placed.type = frame->type;
-                placed.aside_by = frame->aside_by;
-                *frame = placed;
-            }
-        }
-    }
+    for (size_t i = 0; i < frames->count; i++)
+        records_place_foreign(records, &frames->items[i]);
 }
 
 /* Frames that no relay wrote do not say what came before them, so they follow each other. */
@@ -159,8 +147,10 @@ static bool look(struct survey *survey, struct error *error)
     struct catalogue *catalogue = survey->catalogue;
     const struct catalogue_options *options = survey->options;
     if (!survey_top(survey, error) ||
-        !records_read(&catalogue->records, &catalogue->layout, options->after.run, error))
+        !records_load(&catalogue->records, &catalogue->layout, options->after.run, error))
         return false;
+    /* A fold's manifest may be on its way from the staging folder. */
+    catalogue->has_undescribed &= !catalogue->records.fold_is_pending;
     place_foreign_folds(&catalogue->records, &survey->frames);
     links_sort(&survey->frames);
     for (size_t i = 0; i < catalogue->run_count; i++)

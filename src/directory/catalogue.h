@@ -29,8 +29,8 @@ struct catalogue {
     bool exists;
     struct catalogue_run *runs; /* rising; from after.run on */
     size_t run_count;
-    int64_t foreign_step; /* as reached_step, for what no relay wrote; else NO_STEP */
-    struct links chain;   /* in push order */
+    int64_t foreign_step;   /* as reached_step, for what no relay wrote; else NO_STEP */
+    struct links chain;     /* in push order */
     struct links set_aside; /* the frames that are still kept: LINK_FRAME, in push order */
     /* A flagged frame that a relay must have written has no readable manifest, so it is no link. */
     bool has_undescribed;

@@ -15,7 +15,7 @@ bool layout_init(struct layout *layout, const char *path, struct error *error)
            path_join(layout->runs, path, LAYOUT_HIDDEN "/runs", error) &&
            path_join(layout->set_aside, path, LAYOUT_SET_ASIDE, error) &&
            path_join(layout->records, path, LAYOUT_RECORDS, error) &&
-           path_join(layout->staging, path, LAYOUT_HIDDEN "/staging", error);
+           path_join(layout->staging, path, LAYOUT_STAGING, error);
 }
 
 bool layout_init_host(struct layout *layout, const char *path, uint32_t host, struct error *error)
@@ -24,6 +24,32 @@ bool layout_init_host(struct layout *layout, const char *path, uint32_t host, st
     char top[PATH_MAX];
     text_format(name, sizeof name, "%" PRIu32, host);
     return path_join(top, path, name, error) && layout_init(layout, top, error);
+}
+
+struct host_search {
+    const char *path;
+    bool (*visit)(const struct layout *host, void *context, struct error *error);
+    void *context;
+};
+
+static bool visit_host(const char *name, void *context, struct error *error)
+{
+    const struct host_search *search = context;
+    struct layout layout;
+    uint64_t host;
+    if (!run_file_parse(name, "", &host) || host > UINT32_MAX)
+        return true;
+    return layout_init_host(&layout, search->path, (uint32_t)host, error) &&
+           (!directory_is_real(layout.top) || !directory_is_real(layout.runs) ||
+            search->visit(&layout, search->context, error));
+}
+
+bool layout_visit_hosts(const char *path,
+                        bool (*visit)(const struct layout *host, void *context,
+                                      struct error *error),
+                        void *context, struct error *error)
+{
+    return directory_list(path, visit_host, &(struct host_search){path, visit, context}, error);
 }
 
 bool layout_set_aside_folder(const struct layout *layout, uint64_t run, char out[PATH_MAX],
@@ -193,6 +219,17 @@ void frame_listing_free(struct frame_listing *listing)
 {
     free(listing->frames);
     *listing = (struct frame_listing){0};
+}
+
+bool layout_flag_is_whole(const char *directory, const struct frame_files *files)
+{
+    struct bytes flag = {0};
+    struct error ignored;
+    bool is_whole = file_load(directory, files->flag, FRAME_NAME_BYTES, &flag, &ignored) &&
+                    flag.size == strlen(files->frame) &&
+                    memcmp(flag.data, files->frame, flag.size) == 0;
+    bytes_free(&flag);
+    return is_whole;
 }
 
 bool layout_read_manifest(const char *directory, const char *file, struct manifest *manifest,

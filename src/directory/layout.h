@@ -7,7 +7,10 @@
 #define LAYOUT_HIDDEN ".steprelay"
 #define LAYOUT_SET_ASIDE LAYOUT_HIDDEN "/set-aside"
 #define LAYOUT_RECORDS LAYOUT_HIDDEN "/records"
+#define LAYOUT_STAGING LAYOUT_HIDDEN "/staging"
 #define MANIFEST_SUFFIX ".json"
+/* A flag waits under this name in the set-aside folder until its frame has followed. */
+#define MOVING_SUFFIX ".moving"
 
 struct layout {
     char top[PATH_MAX];
@@ -39,6 +42,11 @@ struct frame_listing {
 bool layout_init(struct layout *layout, const char *path, struct error *error);
 /* Of the subdirectory that one host of several writes. */
 bool layout_init_host(struct layout *layout, const char *path, uint32_t host, struct error *error);
+/* Calls `visit` for each such subdirectory that a relay has made, until it fails. */
+bool layout_visit_hosts(const char *path,
+                        bool (*visit)(const struct layout *host, void *context,
+                                      struct error *error),
+                        void *context, struct error *error);
 bool layout_set_aside_folder(const struct layout *layout, uint64_t run, char out[PATH_MAX],
                              struct error *error);
 struct frame_files frame_files_of(const struct frame_name *name);
@@ -51,8 +59,8 @@ int frame_strand_compare(const struct frame_name *a, const struct frame_name *b)
 /* The position that stands in for that of a frame which no relay wrote. */
 struct position foreign_position(const struct frame_name *name);
 
-/* Lists each name from `first_step` on that has a frame or a flag, by rising step, and sparse before
- * dense within one. Free a listing also after a failure. */
+/* Lists each name from `first_step` on that has a frame or a flag, by rising step, and sparse
+ * before dense within one. Free a listing also after a failure. */
 bool layout_list_frames(const char *directory, int64_t first_step, struct frame_listing *listing,
                         struct error *error);
 /* These two list by strand, and by rising step within each: frames and flags, or manifests. */
@@ -64,6 +72,8 @@ bool frame_listing_has(const struct frame_listing *listing, const struct frame_n
 void frame_listing_add(struct frame_listing *listing, struct listed_frame frame);
 void frame_listing_free(struct frame_listing *listing);
 
+/* Whether the frame's flag is there, can be read, and holds its name. */
+bool layout_flag_is_whole(const char *directory, const struct frame_files *files);
 /* `*found` is false if the file is missing, or is what a crash left of it. */
 bool layout_read_manifest(const char *directory, const char *file, struct manifest *manifest,
                           bool *found, struct error *error);

@@ -31,7 +31,7 @@ struct link {
     struct frame_name name;
     uint64_t frame_bytes;
     uint64_t frame_checksum;
-    uint64_t updates; /* how many a range stands for */
+    uint64_t updates;  /* how many a range stands for */
     uint64_t aside_by; /* the run that set it aside, or 0 */
 };
 

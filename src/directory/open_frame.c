@@ -24,8 +24,8 @@ static bool is_missing(const struct error *error)
     return error->os_code == ENOENT || error->os_code == ESTALE;
 }
 
-static bool open_file(const struct layout *layout, const struct whereabouts *where,
-                      bool needs_flag, struct file *file, struct error *error)
+static bool open_file(const struct layout *layout, const struct whereabouts *where, bool needs_flag,
+                      struct file *file, struct error *error)
 {
     const int reading = O_RDONLY | O_NONBLOCK;
     char staged[NAME_MAX];

@@ -110,7 +110,7 @@ static void drop_repeats(struct links *ranges)
     ranges->count = count;
 }
 
-bool records_read(struct records *records, const struct layout *layout, uint64_t first_run,
+bool records_load(struct records *records, const struct layout *layout, uint64_t first_run,
                   struct error *error)
 {
     struct search search = {records, layout, first_run, .lost_one = true};
@@ -138,6 +138,21 @@ void records_free(struct records *records)
     links_free(&records->folded);
     links_free(&records->folds);
     *records = (struct records){0};
+}
+
+void records_place_foreign(const struct records *records, struct link *frame)
+{
+    for (size_t i = 0; frame->position.run == 0 && i < records->folds.count; i++) {
+        struct link fold = records->folds.items[i];
+        if (fold.position.run != 0)
+            return;
+        if (position_equal(frame->position, foreign_position(&fold.name))) {
+            fold.type = frame->type;
+            fold.aside_by = frame->aside_by;
+            *frame = fold;
+            return;
+        }
+    }
 }
 
 /* One name always gets the same text, so a repeat never shows a reader less than it saw before. */

@@ -19,9 +19,13 @@ struct records {
 };
 
 /* Leaves out what runs before `first_run` set aside. Free them also after a failure. */
-bool records_read(struct records *records, const struct layout *layout, uint64_t first_run,
+bool records_load(struct records *records, const struct layout *layout, uint64_t first_run,
                   struct error *error);
 void records_free(struct records *records);
+
+/* A fold of frames that no relay wrote has no manifest. If `frame` is one, it gets its true range
+ * and position. */
+void records_place_foreign(const struct records *records, struct link *frame);
 
 /* All three are durable when they return. */
 bool records_add_set_aside(const struct layout *layout, uint64_t run, const struct links *ranges,

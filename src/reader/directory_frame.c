@@ -38,7 +38,8 @@ static bool read_checked(const struct open_frame *frame, const struct source *so
         size_t size = min_u64(frame->size - done, READ_BYTES);
         if (done > 0 && done % BYTES_BETWEEN_QUESTIONS == 0 && source->interrupted &&
             source->interrupted(source->interrupt_context))
-            read = failure(error, ERROR_INTERRUPTED, "reading %s was interrupted", frame->file.path);
+            read =
+                failure(error, ERROR_INTERRUPTED, "reading %s was interrupted", frame->file.path);
         read = read && file_read(&frame->file, data + done, size, done, error);
         if (read)
             checksum_add(checksum, data + done, size);
@@ -67,8 +68,8 @@ struct held_update *directory_frame_load(const struct catalogue *catalogue, cons
     struct open_frame frame;
     struct held_frame *loaded = alloc_zeroed(1, sizeof *loaded);
     loaded->held.release = release;
-    bool ok = catalogue_open_frame(catalogue, link, &frame, error) &&
-              load(&frame, source, loaded, error);
+    bool ok =
+        catalogue_open_frame(catalogue, link, &frame, error) && load(&frame, source, loaded, error);
     open_frame_close(&frame);
     if (ok)
         return &loaded->held;

@@ -151,7 +151,8 @@ static enum outcome give(struct directory_reader *reader, const struct link *lin
 {
     if (link->type == LINK_RUN) {
         *held = alloc_zeroed(1, sizeof **held);
-        (*held)->manifest = catalogue_find_run(&reader->catalogue, link->position.run)->announcement;
+        (*held)->manifest =
+            catalogue_find_run(&reader->catalogue, link->position.run)->announcement;
         (*held)->release = release_announcement;
     } else {
         *held = directory_frame_load(&reader->catalogue, link, reader->source, error);
@@ -265,7 +266,8 @@ static bool rest(const struct directory_reader *reader, uint64_t at_most_until, 
             return failure(error, ERROR_INTERRUPTED, "the wait for %s was interrupted",
                            source->location);
         (void)nanosleep(
-            &(struct timespec){.tv_nsec = (long)(1000 * min_u64(until - now, LONGEST_SLEEP))}, NULL);
+            &(struct timespec){.tv_nsec = (long)(1000 * min_u64(until - now, LONGEST_SLEEP))},
+            NULL);
     }
     return true;
 }

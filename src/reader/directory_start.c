@@ -32,8 +32,10 @@ void directory_start_pick(struct directory_start *start, const struct catalogue 
     if (!start->knows_run)
         find_run(start, catalogue);
     const struct catalogue_run *run = catalogue_find_run(catalogue, start->run);
-    if (run)
-        *picked = run->announcement;
+    if (!run)
+        return;
+    *picked = run->announcement;
+    picked->name.step = run->reached_step; /* a lane beside this one may have reached the step */
 }
 
 bool directory_start_needs(const struct directory_start *start, const struct link *link)

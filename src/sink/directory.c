@@ -6,17 +6,16 @@
 #include <string.h>
 
 #include "base/alloc.h"
-#include "base/checksum.h"
 #include "base/clock.h"
 #include "base/crash_point.h"
 #include "base/text.h"
-#include "format/frame.h"
+#include "compact/install.h"
+#include "directory/frame_writer.h"
 #include "sink/directory_open.h"
+#include "sink/housekeeper.h"
 #include "sink/set_aside.h"
 
 #define BATCH_BYTES (16 * MIB)
-#define WRITE_BYTES (256 * KIB)
-#define WRITEBACK_BYTES MIB
 #define CACHED_BYTES (256 * KIB)
 #define FRESH_LOOK (10 * MILLISECOND)
 
@@ -34,8 +33,9 @@ struct directory_sink {
     const struct sink_config *config;
     const struct sink_host *host;
     struct layout layout;
-    struct checksum *checksum;
-    uint8_t *scratch;     /* for values that are made as they are written */
+    struct directory_lock lock; /* held while frames are set aside or replayed */
+    struct frame_writer writer;
+    struct housekeeper *housekeeper;
     uint64_t newest_run;  /* among the run files, when last seen */
     struct position held; /* this journal has delivered up to here, as of the open */
     uint64_t cleared_run; /* with cleared_kinds: no frame of another run lies ahead */
@@ -62,6 +62,20 @@ static bool explain(const struct directory_sink *sink, struct error *error)
     return false;
 }
 
+static bool should_stop(void *context)
+{
+    const struct sink_host *host = ((struct directory_sink *)context)->host;
+    host->progressed(host->context);
+    return host->should_stop(host->context);
+}
+
+static bool on_write(void *context, bool is_milestone, struct error *error)
+{
+    crash_point("deliver.in_frame");
+    return !is_milestone || !should_stop(context) ||
+           failure(error, ERROR_INTERRUPTED, "the sink is stopping");
+}
+
 static void *create(const struct sink_config *config, const struct sink_host *host)
 {
     struct directory_sink *sink = alloc_zeroed(1, sizeof *sink);
@@ -69,15 +83,17 @@ static void *create(const struct sink_config *config, const struct sink_host *ho
     sink->host = host;
     sink->top = sink->manifests = FILE_CLOSED;
     sink->batch_limit = SINK_MAX_UNCONFIRMED;
-    sink->checksum = checksum_create();
+    sink->writer = (struct frame_writer){.wrote = on_write, .context = sink};
+    sink->housekeeper = housekeeper_create(host->stream, config);
+    directory_lock_init(&sink->lock, &sink->layout, (struct interrupter){should_stop, sink});
     return sink;
 }
 
 static void destroy(void *instance)
 {
     struct directory_sink *sink = instance;
-    checksum_destroy(sink->checksum);
-    free(sink->scratch);
+    housekeeper_destroy(sink->housekeeper);
+    frame_writer_free(&sink->writer);
     free(sink);
 }
 
@@ -86,12 +102,24 @@ static bool open_sink(void *instance, const struct sink_resume *resume, struct s
 {
     struct directory_sink *sink = instance;
     const struct directory_config *config = &sink->config->directory;
-    if (!layout_init(&sink->layout, config->path, error) || !directory_check_mount(config, error) ||
-        !directory_prepare(&sink->layout, error) ||
-        !directory_check_mount(config, error) || /* it may have gone in between */
-        !layout_newest_run(&sink->layout, &sink->newest_run, error) ||
-        !directory_find_tail(&sink->layout, sink->config->format, resume, tail, error))
+    struct layout *layout = &sink->layout;
+    bool has_set_aside;
+    bool opened =
+        (resume->hosts > 1 ? layout_init_host(layout, config->path, resume->host, error)
+                           : layout_init(layout, config->path, error)) &&
+        directory_check_mount(config, error) && directory_prepare(layout, error) &&
+        directory_check_mount(config, error) && /* it may have gone in between */
+        install_and_tidy(&sink->lock, error) &&
+        install_pending(&sink->lock, LOCK_LEVEL_SHARED, error) && /* keeps the tail still */
+        layout_newest_run(layout, &sink->newest_run, error) &&
+        directory_find_tail(layout, sink->config->format, resume, tail, error) &&
+        file_exists(layout->top, LAYOUT_SET_ASIDE, &has_set_aside, error);
+    directory_unlock(&sink->lock);
+    if (!opened)
         return explain(sink, error);
+    if (has_set_aside)
+        housekeeper_note_set_aside(sink->housekeeper, 0);
+    housekeeper_note_frames(sink->housekeeper);
     sink->held = tail->origin.journal == resume->journal ? tail->written : (struct position){0};
     return true;
 }
@@ -106,6 +134,7 @@ static void close_sink(void *instance)
     }
     file_abandon(&sink->top);
     file_abandon(&sink->manifests);
+    directory_unlock(&sink->lock);
     sink->batch_count = 0;
     sink->batch_bytes = 0;
 }
@@ -123,16 +152,18 @@ static bool check_unchanged(const struct directory_sink *sink, struct error *err
            failure(error, ERROR_STALE, "the runs in %s have changed", sink->layout.runs);
 }
 
-static bool set_aside(const struct directory_sink *sink, struct set_aside_request request,
+static bool set_aside(struct directory_sink *sink, struct set_aside_request request,
                       struct error *error)
 {
     size_t moved;
-    if (!check_unchanged(sink, error) || !set_aside_frames(&sink->layout, &request, &moved, error))
+    if (!check_unchanged(sink, error) || !set_aside_frames(&sink->lock, &request, &moved, error))
         return false;
-    if (moved > 0)
-        log_event(LEVEL_INFO, "frames_set_aside", LOG_TEXT("stream", sink->host->stream),
-                  LOG_TEXT("sink", sink->config->name), LOG_INT("run", request.run),
-                  LOG_INT("first_step", request.first_step), LOG_INT("frames", moved));
+    if (moved == 0)
+        return true;
+    housekeeper_note_set_aside(sink->housekeeper, sink->config->directory.set_aside_life);
+    log_event(LEVEL_INFO, "frames_set_aside", LOG_TEXT("stream", sink->host->stream),
+              LOG_TEXT("sink", sink->config->name), LOG_INT("run", request.run),
+              LOG_INT("first_step", request.first_step), LOG_INT("frames", moved));
     return true;
 }
 
@@ -172,7 +203,10 @@ static bool announce_run(struct directory_sink *sink, const struct manifest *man
 
 static bool begin_run(void *instance, const struct manifest *manifest, struct error *error)
 {
-    return announce_run(instance, manifest, error) || explain(instance, error);
+    struct directory_sink *sink = instance;
+    bool announced = announce_run(sink, manifest, error);
+    directory_unlock(&sink->lock);
+    return announced || explain(sink, error);
 }
 
 /* A run that named no start_step shows where it starts only with its updates. */
@@ -191,38 +225,6 @@ static bool clear_the_way(struct directory_sink *sink, const struct manifest *ma
                    error))
         return false;
     sink->cleared_kinds |= kind;
-    return true;
-}
-
-static bool write_spans(struct directory_sink *sink, const struct file *file,
-                        const struct frame *frame, struct error *error)
-{
-    uint64_t offset = 0;
-    uint64_t written_back = 0;
-    checksum_reset(sink->checksum);
-    for (size_t i = 0; i < frame->span_count; i++) {
-        const struct span *span = &frame->spans[i];
-        if (span->source && !sink->scratch)
-            sink->scratch = alloc_zeroed(WRITE_BYTES, 1);
-        for (uint64_t done = 0; done < span->size;) {
-            size_t size = min_u64(span->size - done, WRITE_BYTES - offset % WRITE_BYTES);
-            const uint8_t *data = span_view(span, done, size, sink->scratch);
-            checksum_add(sink->checksum, data, size);
-            if (!file_write(file, data, size, offset, error))
-                return false;
-            crash_point("deliver.in_frame");
-            done += size;
-            offset += size;
-            if (offset - written_back < WRITEBACK_BYTES)
-                continue;
-            file_start_writeback(file, written_back, offset - written_back);
-            written_back = offset;
-            sink->host->progressed(sink->host->context);
-            if (sink->host->should_stop(sink->host->context))
-                return failure(error, ERROR_INTERRUPTED, "the sink is stopping");
-        }
-    }
-    file_start_writeback(file, written_back, 0);
     return true;
 }
 
@@ -261,17 +263,13 @@ static bool write_update(struct directory_sink *sink, struct batched *item,
     struct frame frame;
     bool written = frame_encode(update, &manifest, &frame, error) &&
                    open_frame(sink, item, &manifest, files.frame, error) &&
-                   write_spans(sink, &item->frame, &frame, error);
-    manifest.frame_bytes = frame.size;
+                   frame_writer_write(&sink->writer, &item->frame, &frame, &manifest, error);
     frame_free(&frame);
     if (!written)
         return false;
     sink->batch_bytes += manifest.frame_bytes;
 
-    uint64_t total = update->kind == KIND_SPARSE ? update_rows(update) : update->entry_count;
-    manifest.part = (struct part_range){0, total, total};
-    manifest.frame_checksum = checksum_value(sink->checksum);
-    char *text = manifest_encode(&manifest, update);
+    char *text = manifest_encode_whole(manifest, update);
     written = create_file(sink, &item->manifest, &sink->manifests, files.manifest, error) &&
               file_write(&item->manifest, text, strlen(text), 0, error);
     free(text);
@@ -286,7 +284,10 @@ static bool find_earlier_copy(struct directory_sink *sink, struct batched *item,
 {
     struct frame_files files = frame_files_of(&item->name);
     struct manifest existing;
-    struct bytes flag = {0};
+    /* A frame that is being folded must not pass for one that lost its flag. */
+    if (is_held(sink, manifest) && sink->lock.level == LOCK_LEVEL_NONE &&
+        !install_pending(&sink->lock, LOCK_LEVEL_SHARED, error))
+        return false;
     if (!file_exists(sink->layout.top, files.flag, is_there, error))
         return false;
     if (!*is_there) {
@@ -303,14 +304,12 @@ static bool find_earlier_copy(struct directory_sink *sink, struct batched *item,
         *is_there && position_equal(manifest_position(&existing), manifest_position(manifest));
     if (!*is_there) {
         sink->cleared_kinds = 0; /* so that a retry finishes the move before it writes */
+        housekeeper_note_set_aside(sink->housekeeper, sink->config->directory.set_aside_life);
         return check_unchanged(sink, error) &&
-               set_aside_frame(&sink->layout, manifest->run.number, &item->name, error);
+               set_aside_frame(&sink->lock, manifest->run.number, &item->name, error);
     }
-    item->flag_is_whole = !sink->flags_are_suspect &&
-                          file_load(sink->layout.top, files.flag, FRAME_NAME_BYTES, &flag, error) &&
-                          flag.size == strlen(files.frame) &&
-                          memcmp(flag.data, files.frame, flag.size) == 0;
-    bytes_free(&flag);
+    item->flag_is_whole =
+        !sink->flags_are_suspect && layout_flag_is_whole(sink->layout.top, &files);
     return true;
 }
 
@@ -435,6 +434,7 @@ static bool settle(void *instance, bool wait, struct sink_progress *progress, st
     progress->confirmed = sink->batch_count;
     progress->bookmark = directory_bookmark(&sink->batch[sink->batch_count - 1].name);
     close_sink(sink);
+    housekeeper_note_frames(sink->housekeeper);
     return true;
 }
 

@@ -75,19 +75,15 @@ bool directory_check_mount(const struct directory_config *config, struct error *
 
 bool directory_prepare(const struct layout *layout, struct error *error)
 {
-    return directory_make(layout->manifests, error) && directory_make(layout->runs, error);
+    /* The last two now, so that they are the daemon's whoever compacts first. */
+    return directory_make(layout->manifests, error) && directory_make(layout->runs, error) &&
+           directory_make_in(layout->top, LAYOUT_RECORDS, error) &&
+           directory_make_in(layout->top, LAYOUT_STAGING, error);
 }
 
 uint64_t directory_bookmark(const struct frame_name *name)
 {
     return (uint64_t)name->step << 2 | (name->kind + 1);
-}
-
-static bool read_frame_manifest(const struct layout *layout, const struct frame_name *name,
-                                struct manifest *manifest, bool *found, struct error *error)
-{
-    return layout_read_manifest(layout->manifests, frame_files_of(name).manifest, manifest, found,
-                                error);
 }
 
 static void raise_tail(struct sink_tail *tail, struct position written, uint64_t pushed_at)
@@ -106,26 +102,52 @@ static void note_writer(struct sink_tail *tail, const struct manifest *manifest)
     }
 }
 
-/* The highest step of each kind is its newest, since a run sets aside what is above its start. */
+/* The highest step of each strand is its newest, since a run sets aside what is above its start. */
 static bool search_frames(const struct layout *layout, struct sink_tail *tail,
                           uint64_t newest_runs[KIND_COUNT], struct error *error)
 {
     struct frame_listing listing;
     unsigned foreign = 0;
-    bool ok = layout_list_frames(layout->top, 0, &listing, error);
-    for (size_t i = listing.count; ok && i-- > 0 && foreign < MAX_FOREIGN_FRAMES;) {
+    bool found = false;
+    bool ok = layout_list_strands(layout->top, &listing, error);
+    for (size_t i = listing.count; ok && i-- > 0;) {
         const struct listed_frame *frame = &listing.frames[i];
         struct manifest manifest;
-        bool found;
-        if (!frame->flagged || newest_runs[frame->name.kind] != 0)
+        if (i + 1 < listing.count && frame_strand_compare(&frame->name, &frame[1].name) != 0) {
+            foreign = 0;
+            found = false;
+        }
+        if (!frame->flagged || found || foreign == MAX_FOREIGN_FRAMES)
             continue;
-        ok = read_frame_manifest(layout, &frame->name, &manifest, &found, error);
+        ok = layout_read_frame_manifest(layout->manifests, &frame->name, &manifest, &found, error);
         foreign += !found;
         if (found) {
+            uint64_t *newest = &newest_runs[frame->name.kind];
+            *newest = max_u64(*newest, manifest.run.number);
             raise_tail(tail, manifest_position(&manifest), manifest.pushed_at);
-            newest_runs[frame->name.kind] = manifest.run.number;
             note_writer(tail, &manifest);
         }
+    }
+    frame_listing_free(&listing);
+    return ok;
+}
+
+/* A bookmark has no room for a rank, so each piece of its step is a candidate. */
+static bool find_last_manifest(const struct layout *layout, const struct frame_name *last,
+                               const struct sink_resume *resume, bool *found, struct error *error)
+{
+    struct frame_listing listing;
+    struct manifest manifest;
+    if (resume->hosts <= 1)
+        return layout_read_frame_manifest(layout->manifests, last, &manifest, found, error);
+    bool ok = layout_list_manifests(layout->manifests, &listing, error);
+    *found = false;
+    for (size_t i = 0; ok && !*found && i < listing.count; i++) {
+        const struct frame_name *name = &listing.frames[i].name;
+        if (name->kind != last->kind || name->step != last->step)
+            continue;
+        ok = layout_read_frame_manifest(layout->manifests, name, &manifest, found, error);
+        *found = *found && position_equal(manifest_position(&manifest), resume->written);
     }
     frame_listing_free(&listing);
     return ok;
@@ -167,9 +189,8 @@ bool directory_find_tail(const struct layout *layout, const struct format *forma
      * last frame's manifest is gone, and an earlier frame of its kind and run is not. */
     struct frame_name last = {format, (enum update_kind)((resume->bookmark & 3) - 1),
                               (int64_t)(resume->bookmark >> 2), false, 0};
-    struct manifest manifest;
     bool found;
-    if (!read_frame_manifest(layout, &last, &manifest, &found, error))
+    if (!find_last_manifest(layout, &last, resume, &found, error))
         return false;
     if (found || newest_runs[last.kind] != resume->written.run)
         raise_tail(tail, resume->written, 0);

@@ -1,21 +1,20 @@
 #include "sink/set_aside.h"
 
 #include <errno.h>
-#include <fcntl.h>
-#include <stdlib.h>
 #include <string.h>
 
-#include "base/alloc.h"
 #include "base/crash_point.h"
 #include "base/text.h"
-
-#define MOVING_SUFFIX ".moving"
+#include "compact/install.h"
+#include "compact/lower.h"
+#include "directory/records.h"
 
 struct move {
     const struct layout *layout;
     uint64_t run;
     char aside[PATH_MAX];
     struct frame_listing frames;
+    struct links links; /* of those that were committed */
 };
 
 /* Files go by name, and after a takeover that name may be the successor's. */
@@ -36,8 +35,9 @@ static bool move_file(const struct move *move, const char *from, const char *nam
         return false;
     /* Mounts without rename each have an error of their own for it. */
     return !exists || file_rename(from, name, move->aside, new_name, error) ||
-           (file_copy(from, name, move->aside, new_name, error) && directory_sync(move->aside, error) &&
-            check_not_overtaken(move, error) && file_remove(from, name, error));
+           (file_copy(from, name, move->aside, new_name, error) &&
+            directory_sync(move->aside, error) && check_not_overtaken(move, error) &&
+            file_remove(from, name, error));
 }
 
 static const char *moving_flag(const struct frame_files *files, char out[FRAME_NAME_BYTES])
@@ -94,13 +94,23 @@ static bool carry_out(const struct move *move, struct error *error)
            directory_sync(move->aside, error);
 }
 
-static bool begin_move(struct move *move, const struct layout *layout, uint64_t run,
+static bool begin_move(struct move *move, struct directory_lock *lock, uint64_t run,
                        struct error *error)
 {
-    char name[FRAME_NAME_BYTES];
-    *move = (struct move){.layout = layout, .run = run};
-    run_file_name(run, "", name);
-    return path_join(move->aside, layout->set_aside, name, error);
+    *move = (struct move){.layout = lock->layout, .run = run};
+    return layout_set_aside_folder(lock->layout, run, move->aside, error) &&
+           install_pending(lock, LOCK_LEVEL_SHARED, error);
+}
+
+static bool record_and_carry_out(struct move *move, struct error *error)
+{
+    links_join(&move->links, LINK_SET_ASIDE);
+    if (move->links.count > 0 &&
+        !(check_not_overtaken(move, error) &&
+          records_add_set_aside(move->layout, move->run, &move->links, error)))
+        return false;
+    crash_point("set_aside.after_record");
+    return carry_out(move, error);
 }
 
 static bool visit_moving_flag(const char *file, void *context, struct error *error)
@@ -125,49 +135,99 @@ static bool finish_earlier_move(struct move *move, struct error *error)
     return finished;
 }
 
-static bool must_go(const struct layout *layout, const struct set_aside_request *request,
-                    const struct listed_frame *frame, bool *goes, struct error *error)
+/* A frame that no relay wrote follows the one listed before it, unless a fold lies between. */
+static struct link foreign_link(const struct records *records, const struct listed_frame *frame,
+                                struct position before)
 {
-    struct manifest manifest;
-    bool described;
-    *goes = false;
-    if (!(request->kinds & 1U << frame->name.kind) ||
-        !(frame->flagged || request->reach == REACH_ALL))
-        return true;
-    if (!layout_read_manifest(layout->manifests, frame_files_of(&frame->name).manifest, &manifest,
-                              &described, error))
-        return false;
-    *goes = described ? manifest.run.number < request->run : request->reach != REACH_DESCRIBED;
-    return true;
+    struct link link = link_of_foreign(&frame->name);
+    records_place_foreign(records, &link);
+    struct position just_before = {0, link.position.sequence - 1};
+    bool follows = links_count_through(&records->folds, before) ==
+                   links_count_through(&records->folds, just_before);
+    link.previous = follows ? before : (struct position){0};
+    return link;
 }
 
-bool set_aside_frames(const struct layout *layout, const struct set_aside_request *request,
-                      size_t *moved, struct error *error)
+/* Fills the move with the frames that must go. */
+static bool choose(struct move *move, const struct set_aside_request *request, struct error *error)
 {
-    struct move move;
-    struct frame_listing *listing = &move.frames;
-    bool ok = begin_move(&move, layout, request->run, error) && finish_earlier_move(&move, error) &&
-              layout_list_frames(layout->top, request->first_step, listing, error);
-    *moved = 0;
-    for (size_t i = 0; ok && i < listing->count; i++) {
-        bool goes;
-        ok = must_go(layout, request, &listing->frames[i], &goes, error);
-        if (goes)
-            listing->frames[(*moved)++] = listing->frames[i];
-    }
-    listing->count = *moved;
-    ok = ok && (*moved == 0 || carry_out(&move, error));
+    struct frame_listing *listing = &move->frames;
+    struct records records = {0};
+    struct position before = {0};
+    size_t count = 0;
     frame_listing_free(listing);
+    links_free(&move->links);
+    bool ok = layout_list_frames(move->layout->top, request->first_step, listing, error) &&
+              (listing->count == 0 || records_load(&records, move->layout, RUN_MAX, error));
+    for (size_t i = 0; ok && i < listing->count; i++) {
+        struct listed_frame frame = listing->frames[i];
+        struct link link = foreign_link(&records, &frame, before);
+        struct manifest manifest;
+        bool described;
+        before = link.position;
+        if (!(request->kinds & 1U << frame.name.kind) ||
+            !(frame.flagged || request->reach == REACH_ALL))
+            continue;
+        ok = layout_read_frame_manifest(move->layout->manifests, &frame.name, &manifest, &described,
+                                        error);
+        if (!ok ||
+            (described ? manifest.run.number >= request->run : request->reach == REACH_DESCRIBED))
+            continue;
+        if (described)
+            link = link_of_manifest(&manifest);
+        if (frame.flagged)
+            links_add(&move->links, &link);
+        listing->frames[count++] = frame;
+    }
+    listing->count = count;
+    records_free(&records);
     return ok;
 }
 
-bool set_aside_frame(const struct layout *layout, uint64_t run, const struct frame_name *name,
+static unsigned kinds_that_straddle(const struct links *links, int64_t step)
+{
+    unsigned kinds = 0;
+    for (size_t i = 0; i < links->count; i++)
+        if (fold_straddles(&links->items[i], step))
+            kinds |= 1U << links->items[i].name.kind;
+    return kinds;
+}
+
+bool set_aside_frames(struct directory_lock *lock, const struct set_aside_request *request,
+                      size_t *moved, struct error *error)
+{
+    struct move move;
+    int64_t restored_step = request->first_step - 1;
+    bool ok = begin_move(&move, lock, request->run, error) && finish_earlier_move(&move, error) &&
+              choose(&move, request, error);
+    unsigned kinds = kinds_that_straddle(&move.links, restored_step);
+    if (ok && kinds != 0)
+        ok = check_not_overtaken(&move, error) &&
+             lower_folds(lock, request->run, restored_step, kinds, error) &&
+             choose(&move, request, error);
+    *moved = move.frames.count;
+    ok = ok && (*moved == 0 || record_and_carry_out(&move, error));
+    frame_listing_free(&move.frames);
+    links_free(&move.links);
+    return ok;
+}
+
+bool set_aside_frame(struct directory_lock *lock, uint64_t run, const struct frame_name *name,
                      struct error *error)
 {
     struct move move;
     struct listed_frame frame = {.name = *name};
-    if (!begin_move(&move, layout, run, error))
+    struct manifest manifest;
+    bool described;
+    if (!begin_move(&move, lock, run, error) ||
+        !layout_read_frame_manifest(lock->layout->manifests, name, &manifest, &described, error))
         return false;
     move.frames = (struct frame_listing){.frames = &frame, .count = 1};
-    return carry_out(&move, error);
+    if (described) {
+        struct link link = link_of_manifest(&manifest);
+        links_add(&move.links, &link);
+    }
+    bool moved = record_and_carry_out(&move, error);
+    links_free(&move.links);
+    return moved;
 }

@@ -15,7 +15,7 @@ ALL_CRASH_POINTS = sorted(
 )
 # Those that a plain trainer makes the daemon pass.
 CRASH_POINTS = [
-    name for name in ALL_CRASH_POINTS if not name.startswith(("eval.", "best.", "fold."))
+    name for name in ALL_CRASH_POINTS if not name.startswith(("eval.", "best.", "fold.", "ranks."))
 ]
 
 

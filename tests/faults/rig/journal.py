@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 SEGMENT_HEADER_BYTES = 32
 HEADER = struct.Struct("<4sIIIQQQ24x")
-TYPES = {1: "memory", 2: "run", 3: "piece", 4: "mark"}
+TYPES = {1: "memory", 2: "run", 3: "piece", 4: "mark", 5: "join", 6: "end", 7: "copy", 8: "floor"}
 
 
 class Record(NamedTuple):

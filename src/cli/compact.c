@@ -1,0 +1,109 @@
+#include "compact/compact.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+
+#include "cli/output.h"
+#include "cli/widths.h"
+#include "compact/expire.h"
+#include "compact/merge.h"
+#include "config/words.h"
+
+#define DEFAULT_MEMORY (64 * MIB)
+#define NO_LIFE UINT64_MAX
+
+static bool read_options(const struct arguments *arguments, struct compact_request *request,
+                         uint64_t *life, struct error *error)
+{
+    const struct given_option *memory = arguments_find(arguments, "memory");
+    const struct given_option *age = arguments_find(arguments, "set-aside-life");
+    uint64_t step = 0;
+    if (arguments->operand_count != 1)
+        return failure(error, ERROR_INVALID, "give one directory");
+    if (!arguments_number(arguments, "through", INT64_MAX, &step, error) ||
+        !widths_read(arguments, &request->widths, error))
+        return false;
+    if (memory && !size_parse(memory->value, &request->memory_bytes, error))
+        return failure_in(error, "--memory");
+    if (request->memory_bytes < MERGE_MIN_MEMORY || request->memory_bytes > MERGE_MAX_MEMORY)
+        return failure(error, ERROR_INVALID, "--memory must be from 64KiB to 1GiB");
+    if (age && !duration_parse(age->value, 0, life, error))
+        return failure_in(error, "--set-aside-life");
+    if (arguments_find(arguments, "through"))
+        request->through_step = (int64_t)step;
+    return request->through_step != NO_STEP || age ||
+           failure(error, ERROR_INVALID, "give the last step to fold with --through STEP");
+}
+
+static bool fold(const char *path, const struct compact_request *request, struct error *error)
+{
+    struct compact_result result;
+    char size[QUANTITY_BYTES];
+    progress_show("folding %s", path);
+    bool folded = compact_directory(path, request, &result, error);
+    progress_clear();
+    if (!folded) {
+        if (error->kind == ERROR_SHAPE)
+            error_add_remedy(error, WIDTHS_REMEDY);
+        else if (error_is_disk_full(error))
+            error_add_remedy(error, "a fold needs free space of up to three times its inputs; make "
+                                    "room, or fold through an earlier step first");
+        return false;
+    }
+    if (result.folds == 0)
+        print_line(stdout, "nothing to fold through step %" PRId64, request->through_step);
+    else
+        print_line(
+            stdout, "folded %" PRIu64 " frames through step %" PRId64 " into %" PRIu64 " (%s)",
+            result.frames, request->through_step, result.folds, size_show(result.fold_bytes, size));
+    if (result.divisions > 0)
+        print_line(stdout, "some frames of one kind stay apart: an update is missing between them, "
+                           "or a table's shape or the format changed");
+    return true;
+}
+
+static bool expire(const char *path, uint64_t life, struct error *error)
+{
+    struct expiry expiry;
+    if (!expire_set_aside(path, life, &(struct interrupter){0}, &expiry, error))
+        return false;
+    print_line(stdout, "deleted %" PRIu64 " set-aside frame%s", expiry.frames,
+               plural(expiry.frames));
+    return true;
+}
+
+static int run(const struct arguments *arguments, struct error *error)
+{
+    struct compact_request request = {.through_step = NO_STEP, .memory_bytes = DEFAULT_MEMORY};
+    uint64_t life = NO_LIFE;
+    int code = EXIT_USAGE;
+    if (read_options(arguments, &request, &life, error)) {
+        const char *path = arguments->operands[0];
+        bool done = (life == NO_LIFE || expire(path, life, error)) &&
+                    (request.through_step == NO_STEP || fold(path, &request, error));
+        code = done ? EXIT_SUCCESS : EXIT_FAILURE;
+    }
+    free(request.widths.tables);
+    return code;
+}
+
+const struct command compact_command = {
+    .name = "compact",
+    .summary = "fold a directory's old updates into one of each kind",
+    .usage = "DIR --through STEP [--set-aside-life AGE]",
+    .help = "Folds the updates up to STEP into one frame of each kind, in which the newest\n"
+            "row wins and deletes are kept. It needs no daemon, is safe while one writes and\n"
+            "replicas read, and waits for any other compaction of DIR. After a kill, the\n"
+            "next compaction or the sink's next start finishes or undoes it.\n\n"
+            "Options:\n"
+            "  --through STEP       the last step to fold\n"
+            "  --set-aside-life AGE delete what restores set aside at least that long ago,\n"
+            "                       such as 7d, or 0 for all; it may be given alone\n"
+            "  --memory SIZE        for sorting rows (default: 64MiB)\n" WIDTHS_HELP,
+    .options = (const struct option[]){{.name = "through", .has_arg = required_argument},
+                                       {.name = "set-aside-life", .has_arg = required_argument},
+                                       {.name = "memory", .has_arg = required_argument},
+                                       WIDTHS_OPTIONS,
+                                       {0}},
+    .run = run,
+};
