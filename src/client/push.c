@@ -174,10 +174,11 @@ bool steprelay_push_state_sized(struct steprelay *relay, int64_t step, const cha
 }
 
 /* The names were the caller's, and the message has them now. */
-static void lay_out_rooms(struct update *update, uint8_t *payload, struct steprelay_room *rooms)
+static void lay_out_rooms(struct update *update, uint8_t *payload, struct steprelay_room *rooms,
+                          size_t count)
 {
     update_attach(update, payload);
-    for (uint32_t i = 0; i < update->entry_count; i++) {
+    for (size_t i = 0; i < count; i++) {
         struct entry *entry = &update->entries[i];
         rooms[i] = (struct steprelay_room){(void *)entry->keys, (void *)entry->values};
         gather_pad(rooms[i].keys, entry_keys_bytes(entry));
@@ -203,7 +204,7 @@ bool steprelay_reserve_sized(struct steprelay *relay, int64_t step,
         draft_free(&draft);
         return call_fail(&call, error);
     }
-    lay_out_rooms(&draft.update, payload, rooms);
+    lay_out_rooms(&draft.update, payload, rooms, count);
     relay->reservation = draft;
     return true;
 }

@@ -58,7 +58,7 @@ PyObject *dlpack_describe(PyObject *module, PyObject *capsule)
     if (!tensor)
         return NULL;
     return Py_BuildValue(
-        "Ki(iii)NN", (unsigned long long)((uintptr_t)tensor->data + tensor->byte_offset),
+        "Ki(iii)NN", (unsigned long long)(uintptr_t)tensor->data + tensor->byte_offset,
         tensor->device_type, tensor->code, tensor->bits, tensor->lanes,
         tuple_of(tensor->shape, tensor->dimensions),
         tensor->strides ? tuple_of(tensor->strides, tensor->dimensions) : Py_BuildValue(""));

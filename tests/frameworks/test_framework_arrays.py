@@ -66,9 +66,10 @@ def test_tensorflow_and_keras(native):
     with connect(native) as relay:
         for step, (name, word) in enumerate(WORDS.items()):
             grid = GRID.astype(name)
-            tensor = tf.constant(grid)
-            arrays = [tensor, tf.Variable(tensor), keras.Variable(grid, dtype=name), tensor[2, 3]]
-            expected = [stored(word, it) for it in (grid, grid, grid, grid[2, 3])]
+            makers = (tf.constant, tf.Variable, lambda it: keras.Variable(it, dtype=it.dtype.name))
+            parts = (grid, np.array(grid[2, 3]))
+            arrays = [make(part) for make in makers for part in parts]
+            expected = [stored(word, part) for _ in makers for part in parts]
             assert pushed(relay, native, step, arrays) == expected
 
         slices = tf.IndexedSlices(tf.ones((2, 3)), tf.constant([4, 9]))

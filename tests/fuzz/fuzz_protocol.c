@@ -6,6 +6,8 @@
 #include "fuzz.h"
 #include "protocol/protocol.h"
 
+#define EVERY_FORMAT ((1U << FORMAT_COUNT) - 1)
+
 struct conversation {
     struct welcome welcome;
     struct rules rules;
@@ -20,6 +22,8 @@ static bool take_hello(struct conversation *talk, struct scanner body)
     struct hello hello;
     if (!hello_decode(body, &hello, &talk->error))
         return false;
+    REQUIRE(hello.placement.rank < hello.placement.world_size &&
+            hello.placement.host < hello.placement.hosts);
     REQUIRE(hello.stream[0] != '.' && !strchr(hello.stream, '/'));
     rules_reset(&talk->rules, hello.run.start_step);
     hello_encode(&hello, &talk->again);
@@ -65,6 +69,8 @@ static bool take_reply(struct conversation *talk, uint16_t type, struct scanner 
     if (type == MESSAGE_WELCOME &&
         welcome_decode(body, &talk->welcome, &talk->rules, &sinks, &talk->error))
         welcome_encode(&talk->welcome, &talk->rules, &sinks, &talk->again);
+    else if (type == MESSAGE_TERMS && terms_decode(body, &talk->welcome, &talk->error))
+        terms_encode(&talk->welcome, &talk->again);
     else if (type == MESSAGE_WAITING && waiting_decode(body, &waiting, &talk->error))
         waiting_encode(waiting.subject, waiting.cause, &talk->again);
     else if (type == MESSAGE_REFUSED && refusal_decode(body, &refusal, &talk->error))
@@ -83,7 +89,7 @@ static bool take(struct conversation *talk, uint16_t type, struct scanner body)
         return take_push(talk, body);
     if (type == MESSAGE_FLUSH || type == MESSAGE_STEER)
         return take_request(talk, type, body);
-    if (type >= MESSAGE_WELCOME && type <= MESSAGE_REFUSED)
+    if ((type >= MESSAGE_WELCOME && type <= MESSAGE_REFUSED) || type == MESSAGE_TERMS)
         return take_reply(talk, type, body);
     message_encode(type, body.at, body.left, &talk->again);
     return true;
@@ -91,7 +97,8 @@ static bool take(struct conversation *talk, uint16_t type, struct scanner body)
 
 void fuzz_input(const uint8_t *data, size_t size)
 {
-    struct conversation talk = {.welcome = {.max_update_bytes = 4 * GIB}};
+    struct conversation talk = {
+        .welcome = {.max_update_bytes = 4 * GIB, .formats = 1U << FORMAT_SAFETENSORS}};
     rules_reset(&talk.rules, NO_STEP);
     for (struct scanner in = scanner_over(data, size); in.left >= MESSAGE_HEADER_BYTES;) {
         struct message_header header;
@@ -129,10 +136,19 @@ void fuzz_make_seeds(void)
     flush_encode(&(struct flush){1, 2, {"archive", "serving"}}, &seed);
     seed_add_bytes(&seed);
 
+    struct update state = dense;
+    state.kind = KIND_STATE;
+    state.config = "{\"lr\": 0.1}";
+    hello_encode(&(struct hello){ROLE_WRITER, 5, {9, 10, 8}, {3, 8, 1, 2}, "ctr"}, &seed);
+    terms_encode(&(struct welcome){.max_update_bytes = GIB, .formats = EVERY_FORMAT}, &seed);
+    push_encode(1, 0, &state, &seed);
+    seed_add_bytes(&seed);
+
     rules_reset(&rules, 10);
     REQUIRE(rules_check(&rules, &sparse, &error));
     rules_accept(&rules, &sparse);
-    welcome_encode(&(struct welcome){9, 0, GIB, 1U << FORMAT_EASYREC}, &rules, &sinks, &seed);
+    welcome_encode(&(struct welcome){9, 0, GIB, 1U << FORMAT_EASYREC, NO_STEP}, &rules, &sinks,
+                   &seed);
     rules_free(&rules);
     sparse.step++;
     push_encode(1, 0, &sparse, &seed);

@@ -241,7 +241,7 @@ def test_slices_that_are_pushed_and_reserved_make_whole_rows(native):
 def test_a_room_for_deletes_alone(native):
     with connect(native) as relay:
         relay.push_sparse(1, [Rows(0, [1, 2, 3], ROWS.astype("f2"))])
-        with pytest.raises(Refused, match="value_type is 'complex64'.*bfloat16"):
+        with pytest.raises(Refused, match=r"value_type is 'complex64'.*bfloat16"):
             relay.reserve(2, [Room(0, 1, 4, value_type="complex64")])
         (table,) = relay.reserve(2, [Room(0, 0, 0, deleted=3)])
         room, table.deleted = table.deleted, np.int64([4, 5, 6])

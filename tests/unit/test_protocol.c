@@ -87,6 +87,7 @@ START_TEST(a_welcome_lets_the_client_refuse_as_the_daemon_would)
     rules_free(&rules);
     ck_assert(welcome_decode(body_of(MESSAGE_WELCOME), &read, &rules, &sinks, &error));
     ck_assert_uint_eq(sinks.count, 1);
+    ck_assert_int_eq(read.silent_start_step, 3);
     ck_assert_str_eq(sinks.sinks[0].destination, "/mnt/updates");
     ck_assert(read.run == 9 && read.durable == 4 && rules.start_step == 10);
     ck_assert(welcome_admits(&read, &update, &error));

@@ -102,21 +102,26 @@ def _from_dlpack(value: Any) -> NDArray[Any]:
 
 
 def _from_foreign(value: Any) -> NDArray[Any]:
+    if type(value).__module__.startswith("tensorflow."):
+        # Its DLPack export aborts the process on a type that DLPack lacks, and its __array__ fails
+        # on a bfloat16 scalar.
+        return np.asarray(value.numpy() if value.shape == () else value)
     if hasattr(value, "detach") and hasattr(value, "cpu"):
         value = value.detach().cpu()
         # PyTorch may keep a negation as a flag beside the memory.
         value = value.resolve_neg() if hasattr(value, "resolve_neg") else value
-    elif hasattr(value, "__cuda_array_interface__") and hasattr(value, "get"):
+        try:
+            return np.asarray(value.numpy())  # the fastest way, for the types that numpy has
+        except TypeError:
+            return _from_dlpack(value)
+    if hasattr(value, "__cuda_array_interface__") and hasattr(value, "get"):
         value = value.get()  # CuPy
-    # TensorFlow's export aborts the process on a type that DLPack lacks.
-    is_tensorflow = type(value).__module__.startswith("tensorflow.")
-    if hasattr(value, "__dlpack__") and not is_tensorflow and not isinstance(value, np.ndarray):
+    if hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray):
         try:
             return _from_dlpack(value)
         except Exception:
             if not hasattr(value, "__array__"):
                 raise
-    # This is how TensorFlow, Keras and JAX bring a tensor to the host.
     return np.asarray(value)
 
 

@@ -86,8 +86,9 @@ def entries(given: Iterable[Entry], kind: type[Entry]) -> tuple[Entry, ...]:
     except TypeError:
         raise Refused(f"the entries are {_shown(given)}; give a list of {kind.__name__}") from None
     listed = tuple(each)
-    for index, entry in enumerate(listed):
+    for entry in listed:
         if not isinstance(entry, kind):
+            index = next(i for i, other in enumerate(listed) if other is entry)
             raise Refused(
                 f"entry {index} is {_shown(entry)}; give push_sparse a list of Rows, "
                 "push_dense a list of Tensor, and reserve a list of Room"
