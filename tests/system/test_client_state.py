@@ -168,6 +168,27 @@ def test_state_is_read_back_from_an_update_a_file_and_a_sink(native):
         load_state(path, 6)
 
 
+def test_a_sink_gives_the_state_that_survived_a_restore(native):
+    runs = []
+    for start, steps in ((0, (2, 3, 5, 8)), (3, (5, 6)), (6, ())):
+        with connect(native, start_step=start) as relay:
+            for step in steps:
+                relay.push_state(step, {"start": start})
+            relay.flush("delivered")
+        runs.append(relay.run)
+    found = [load_state(native.archive, step) for step in (3, 5, 6, None)]
+    assert [(state.step, runs.index(state.run)) for state in found] == [
+        (3, 0),
+        (5, 1),
+        (6, 1),
+        (6, 1),
+    ]
+    assert load_state(native.archive, 5, run=runs[1]).config == {"start": 3}
+    for step, run in ((8, None), (5, runs[0])):
+        with pytest.raises(steprelay.Gap):
+            load_state(native.archive, step, run=run)
+
+
 def test_a_file_that_is_no_whole_state_is_refused(native, tmp_path):
     with connect(native) as relay:
         relay.push_state(1, {}, [M])

@@ -212,7 +212,8 @@ def _weight(index: int, weight: Any) -> Tensor:
         return Tensor(index, weight.values, weight.name)
     is_pair = isinstance(weight, (tuple, list)) and len(weight) == _PAIR
     if is_pair and (weight[0] is None or isinstance(weight[0], (str, bytes))):
-        return Tensor(index, weight[1], weight[0])
+        given: Any = weight[0]  # the push refuses bytes, and says why
+        return Tensor(index, weight[1], given)
     name = getattr(weight, "name", None)  # an eager tensor's raises AttributeError
     return Tensor(index, weight, name if isinstance(name, str) else None)
 

@@ -53,7 +53,7 @@ class Reserved:
 
     def withdraw(self) -> None:
         """A late write would change a queued update."""
-        self._keys.setflags(False)
-        self._values.setflags(False)
+        self._keys.setflags(write=False)
+        self._values.setflags(write=False)
         if self._deleted is not None:
-            self._deleted.setflags(False)
+            self._deleted.setflags(write=False)
