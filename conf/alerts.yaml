@@ -131,3 +131,30 @@ groups:
         annotations:
           summary: >-
             Stream {{ $labels.stream }} is not in the config, so nothing delivers its journal.
+
+      - alert: SteprelayRankMissing
+        expr: steprelay_missing_ranks > 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: Stream {{ $labels.stream }} publishes nothing, as it waits for {{ $value }} of its ranks.
+
+      - alert: SteprelayRunEnded
+        expr: steprelay_run_ended == 1
+        labels: {severity: critical}
+        annotations:
+          summary: The ranks of stream {{ $labels.stream }} pushed a step that cannot be joined.
+
+      - alert: SteprelayEvaluationFailing
+        expr: steprelay_eval_failing == 1
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: Stream {{ $labels.stream }} cannot store or read its evaluations.
+
+      - alert: SteprelayKeepBestFailing
+        expr: steprelay_best_failing == 1
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: Stream {{ $labels.stream }} cannot keep its best checkpoints.

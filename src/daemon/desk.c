@@ -228,9 +228,11 @@ static bool refresh_vault(struct desk *desk)
     if (vault->seen_progress != vault->watch.progress)
         vault->moved_at = now;
     vault->seen_progress = vault->watch.progress;
-    if (hangs(vault) && vault->error.kind == ERROR_NONE && !vault_is_sound(vault, &vault->error))
+    bool is_hung = hangs(vault) && !vault_is_sound(vault, &error);
+    if (is_hung && !vault->logged_hang)
         log_event(LEVEL_ERROR, "keep_best_failed", LOG_TEXT("stream", desk->stream->name),
-                  LOG_TEXT("error", vault->error.text));
+                  LOG_TEXT("error", error.text));
+    vault->logged_hang = is_hung;
     if (!vault->is_taken && vault->tidy_at != 0 && vault->tidy_at <= now) {
         vault->is_taken = vault->is_tidying = true;
         vault->tidying = (struct job){.work = tidy, .done = on_tidied};

@@ -19,6 +19,7 @@ struct vault {
     uint64_t moved_at; /* when its job began, or was last seen to get on */
     uint64_t tidy_at;  /* 0 if none is due */
     bool is_tidying;
+    bool logged_hang;
     json_object *ranking; /* NULL before it was read */
     json_object *fresh;   /* a job's newer one */
     struct error error;   /* kind ERROR_NONE if the folder last served well */

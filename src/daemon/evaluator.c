@@ -49,8 +49,7 @@ static void free_call(struct call *call)
 /* With what is queued, so that a writer sees the step that it has just pushed. */
 static int64_t newest_step(const struct stream *stream)
 {
-    int64_t accepted = rules_newest_step(&stream->accepted.rules);
-    return stream->has_memory ? accepted : NO_STEP;
+    return rules_newest_step(&stream->accepted.rules);
 }
 
 static void reply(struct call *call)

@@ -274,11 +274,21 @@ static bool judge(struct keeper *keeper, bool run_was_given, enum verdict *verdi
     return true;
 }
 
+/* A folder that the ranking does not know may hold the only copy of a checkpoint. */
+static bool clear_the_way(struct keeper *keeper, struct error *error)
+{
+    struct folder_name folder = folder_of(keeper->candidate.key);
+    bool exists;
+    return (keeper->ranking.discard_count == 0 || settle(keeper, error)) &&
+           file_exists(keeper->config.path, folder.text, &exists, error) &&
+           (!exists || failure(error, ERROR_INVALID,
+                               "%s/%s exists, but is not in the ranking; move it away",
+                               keeper->config.path, folder.text));
+}
+
 static bool prepare_copy(struct keeper *keeper, struct error *error)
 {
     struct step_key key = keeper->candidate.key;
-    if (keeper->ranking.discard_count > 0 && !settle(keeper, error))
-        return false;
     ranking_set_discard(&keeper->ranking, key, true);
     if (!store(keeper, error))
         return false;
@@ -303,7 +313,8 @@ bool keeper_begin(struct keeper *keeper, const struct offer *offer, struct answe
 
     bool judged = directory_make(keeper->config.path, error) && lock(keeper, error) &&
                   load(keeper, error) &&
-                  judge(keeper, offer->subject.run != 0, &answer->verdict, error);
+                  judge(keeper, offer->subject.run != 0, &answer->verdict, error) &&
+ (answer->verdict != VERDICT_SEND || clear_the_way(keeper, error));
     if (judged && answer->verdict == VERDICT_SEND) {
         if (prepare_copy(keeper, error))
             return true;

@@ -36,8 +36,7 @@ bool replica_begin(struct replica *replica, const char *parent, const char *name
                    struct error *error)
 {
     *replica = (struct replica){0};
-    return path_join(replica->folder, parent, name, error) && tree_remove(parent, name, error) &&
-           directory_make_in(parent, name, error);
+    return path_join(replica->folder, parent, name, error) &&            directory_make_in(parent, name, error);
 }
 
 static bool copy_bytes(const struct file *from, const struct file *to, uint64_t size,

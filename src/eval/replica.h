@@ -20,7 +20,7 @@ struct replica {
     uint64_t bytes;
 };
 
-/* Makes the folder `name`, in place of whatever has that name. */
+/* Makes the folder `name`. */
 bool replica_begin(struct replica *replica, const char *parent, const char *name,
                    struct error *error);
 /* `fd` stays the caller's. */

@@ -291,3 +291,59 @@ tests:
           - exp_labels: {severity: warning, stream: ctr}
             exp_annotations:
               summary: Stream ctr is not in the config, so nothing delivers its journal.
+
+  - interval: 1m
+    input_series:
+      - {series: 'steprelay_missing_ranks{stream="ctr"}', values: 0 2x3 0}
+      - {series: 'steprelay_missing_ranks{stream="other"}', values: 0 0 0 2 0 0 0}
+    alert_rule_test:
+      - {alertname: SteprelayRankMissing, eval_time: 1m, exp_alerts: []}
+      - {alertname: SteprelayRankMissing, eval_time: 5m, exp_alerts: []}
+      - alertname: SteprelayRankMissing
+        eval_time: 3m
+        exp_alerts:
+          - exp_labels: {severity: critical, stream: ctr}
+            exp_annotations:
+              summary: Stream ctr publishes nothing, as it waits for 2 of its ranks.
+
+  - interval: 1m
+    input_series:
+      - {series: 'steprelay_run_ended{stream="ctr"}', values: 0 1x3 0}
+      - {series: 'steprelay_run_ended{stream="other"}', values: 0x6}
+    alert_rule_test:
+      - {alertname: SteprelayRunEnded, eval_time: 0m, exp_alerts: []}
+      - {alertname: SteprelayRunEnded, eval_time: 5m, exp_alerts: []}
+      - alertname: SteprelayRunEnded
+        eval_time: 3m
+        exp_alerts:
+          - exp_labels: {severity: critical, stream: ctr}
+            exp_annotations:
+              summary: The ranks of stream ctr pushed a step that cannot be joined.
+
+  - interval: 1m
+    input_series:
+      - {series: 'steprelay_eval_failing{stream="ctr"}', values: 0 1x3 0}
+      - {series: 'steprelay_eval_failing{stream="other"}', values: 0 0 0 1 0 0 0}
+    alert_rule_test:
+      - {alertname: SteprelayEvaluationFailing, eval_time: 1m, exp_alerts: []}
+      - {alertname: SteprelayEvaluationFailing, eval_time: 5m, exp_alerts: []}
+      - alertname: SteprelayEvaluationFailing
+        eval_time: 3m
+        exp_alerts:
+          - exp_labels: {severity: warning, stream: ctr}
+            exp_annotations:
+              summary: Stream ctr cannot store or read its evaluations.
+
+  - interval: 1m
+    input_series:
+      - {series: 'steprelay_best_failing{stream="ctr"}', values: 0 1x3 0}
+      - {series: 'steprelay_best_failing{stream="other"}', values: 0 0 0 1 0 0 0}
+    alert_rule_test:
+      - {alertname: SteprelayKeepBestFailing, eval_time: 1m, exp_alerts: []}
+      - {alertname: SteprelayKeepBestFailing, eval_time: 5m, exp_alerts: []}
+      - alertname: SteprelayKeepBestFailing
+        eval_time: 3m
+        exp_alerts:
+          - exp_labels: {severity: warning, stream: ctr}
+            exp_annotations:
+              summary: Stream ctr cannot keep its best checkpoints.

@@ -79,10 +79,15 @@ def daemon(tmp_path_factory):
     (home / "obstacle").touch()
     sinks = {"good": directory_sink(home / "good"), "bad": directory_sink(home / "obstacle/x")}
     streams = {"ctr": {"sinks": sinks}, "old": {"sinks": {"good": directory_sink(home / "old")}}}
+    streams["ctr"]["keep_best"] = {"metric": "auc", "mode": "max", "path": str(home / "best")}
     with contextlib.closing(Daemon(home, streams=streams, metrics=METRICS)) as started:
         publish(started.start(), [1], stream="old")
         del streams["old"]
         reload(started)
+        with connect(started, role="evaluator") as relay:
+            relay.report_eval(1, {"auc": 0.75, 'a "name"\\\n}': 1})
+            relay.finish_eval(1)
+            relay.offer_checkpoint(1, started.config_path)
         yield started
 
 
