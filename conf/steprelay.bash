@@ -13,6 +13,8 @@ _steprelay_names() {
 
 _steprelay() {
     local current=${COMP_WORDS[COMP_CWORD]} option="" socket="" choices="" word i
+    local valued='socket|timeout|width|key-type|start-step|wait|rows|through|keep-last|memory'
+    valued+='|after-step|after-run|position|kinds|kafka|kafka-file|format|deletes|set-aside-life'
     local -a operands=()
     # Bash makes a word of each "=", as in --wait=durable or --width 3=16.
     for ((i = 1; i < COMP_CWORD; i++)); do
@@ -22,7 +24,7 @@ _steprelay() {
         elif [[ $option ]]; then
             [[ $option == --socket ]] && socket=$word
             [[ ${COMP_WORDS[i + 1]} == = ]] || option=""
-        elif [[ $word =~ ^--(socket|timeout|width|key-type|start-step|wait|rows)$ ]]; then
+        elif [[ $word =~ ^--($valued)$ ]]; then
             option=$word
         elif [[ $word != -* ]]; then
             operands+=("$word")
@@ -35,7 +37,10 @@ _steprelay() {
     --wait) choices="durable delivered" ;;
     --key-type) choices="int32 int64" ;;
     --rows) choices="all" ;;
-    --socket) compopt -o default ;;
+    --kinds) choices="sparse dense state" ;;
+    --format) choices="easyrec safetensors" ;;
+    --deletes) choices="zero_rows" ;;
+    --socket | --kafka-file) compopt -o default ;;
     "")
         if [[ $current == -* ]]; then
             choices=$("${COMP_WORDS[0]}" "${operands[@]:0:1}" --help 2>/dev/null |

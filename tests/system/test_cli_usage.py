@@ -54,6 +54,21 @@ def test_every_command_and_option_is_in_the_manual():
         ("push ctr x --width user=8", "the table's id"),
         ("inspect x --key-type float32", "use int32 or int64"),
         ("inspect x y", "one frame"),
+        ("tail", "give one source"),
+        ("tail gs://bucket/x", "mount it"),
+        ("tail x --kinds rows", '"rows" is no kind'),
+        ("tail x --position 7", "give RUN:SEQUENCE"),
+        ("tail x --after-run 7", "only with --after-step"),
+        ("tail x --kafka acks", "KEY=VALUE"),
+        ("tail x --kafka-file /nonexistent", "cannot open /nonexistent"),
+        ("pull x", "a source and a directory"),
+        ("pull . ./", "the source itself"),
+        ("pull x kafka://127.0.0.1:1/t", "give a path"),
+        ("pull x y --format npz", "use easyrec or safetensors"),
+        ("pull x y --deletes drop", "use zero_rows"),
+        ("pull x y --deletes zero_rows --format safetensors", "only with easyrec"),
+        ("pull x y --keep-last 0", "at least 1"),
+        ("pull x y --from-oldest --after-step 1", "either"),
     ],
 )
 def test_wrong_usage_is_named(tmp_path, words, message):
@@ -100,6 +115,7 @@ def test_completion_in_bash(daemon, tmp_path):
             f"{relay} push --width 3=16 c\tmy\t": f"{relay} push --width 3=16 ctr my\\ frames/",
             "steprelay push --wait du\t": "steprelay push --wait durable ",
             "steprelay push --wait=de\t": "steprelay push --wait=delivered ",
+            "steprelay pul\t--form\tsa\tmy\t": "steprelay pull --format safetensors my\\ frames/",
             "steprelay inspect --key-type 3=int3\t": "steprelay inspect --key-type 3=int32 ",
         }.items():
             bash.read_until("ready42")
