@@ -10,11 +10,11 @@
 
 /* More than one late request holds, and for steps, than the kinds are usually apart. */
 #define POSITION_MARGIN ((struct margin){.min_records = 2, .bytes = 4 * MIB})
-#define STEP_MARGIN ((struct margin){.min_records = 8, .bytes = 64 * MIB})
+#define STEP_MARGIN ((struct margin){.min_records = 6, .bytes = 64 * MIB})
 
 enum {
     MAX_MARGIN_RECORDS = 256,
-    MAX_WINDOW = 256,
+    MAX_WINDOW = 32,
     MEMO_SLOTS = 4093, /* a prime, so that bisection's strides spread */
     RANK_SLOTS = 4096
 };
@@ -29,6 +29,7 @@ struct probe {
     bool is_known;
     bool is_end;
     int64_t asked;
+    int64_t offset; /* of the record; at the end, as asked */
     struct manifest manifest;
 };
 
@@ -84,6 +85,7 @@ static const struct probe *probe_at(struct kafka_search *search, int64_t offset,
             return NULL;
     }
     *probe = (struct probe){.is_known = true, .is_end = !record, .asked = offset};
+    probe->offset = record ? record->offset : offset;
     if (record)
         probe->manifest = record->manifest;
     return probe;
@@ -177,8 +179,13 @@ static bool find(struct kafka_search *search, const struct goal *goal, int64_t l
                  struct search_result *result, struct error *error)
 {
     *result = (struct search_result){0};
-    return bisect(search, goal, low, &result->offset, error) &&
-           walk_back(search, goal, low, result, error);
+    if (!bisect(search, goal, low, &result->offset, error) ||
+        !walk_back(search, goal, low, result, error))
+        return false;
+    const struct probe *first = probe_at(search, result->offset, error);
+    if (first)
+        result->offset = first->offset;
+    return first != NULL;
 }
 
 /* Tries the runs in turn, until one has reached the step. */

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 from support.daemon import BUILD, ROOT
-from support.frames import flagged_frames, sparse_frame
+from support.frames import flagged_frames, sparse_frame, table_for
+from support.reading import train
 
 pytestmark = pytest.mark.unsanitized
 
@@ -60,11 +61,32 @@ def test_a_c_program_links_and_pushes(stage, daemon, tmp_path, static):
     assert flagged_frames(daemon.archive) == {"sparse_update_5": sparse_frame(5, [table])}
 
 
-@pytest.mark.parametrize(("library", "table"), [("so", "--dynamic"), ("a", "--extern-only")])
-def test_the_library_exports_only_its_public_names(stage, library, table):
-    path = f"{stage}{LIBDIR}/libsteprelay.{library}"
+@pytest.mark.parametrize("static", [False, True], ids=["shared", "static"])
+def test_a_c_program_links_and_reads(stage, daemon, tmp_path, static):
+    libdir = f"{stage}{LIBDIR}"
+    flags = run(
+        *("pkg-config", "--cflags", "--libs", "steprelay-reader", *["--static"] * static),
+        PKG_CONFIG_LIBDIR=f"{libdir}/pkgconfig",
+        PKG_CONFIG_SYSROOT_DIR=str(stage),
+    )
+    if static:
+        flags = flags.replace("-lsteprelay-reader", "-l:libsteprelay-reader.a")
+    program = tmp_path / "follow"
+    strict = ("-std=c99", "-Wall", "-Wextra", "-pedantic", "-Werror")
+    run("cc", *strict, ROOT / "docs/examples/follow.c", "-o", program, *flags.split())
+    assert ("[libsteprelay-reader.so.0]" in run("readelf", "--dynamic", program)) != static
+
+    train(daemon, [5])
+    total = table_for(5, 4)[2].sum(dtype=np.float64)
+    assert run(program, daemon.archive, LD_LIBRARY_PATH=libdir) == f"step 5, id 0: {total:g}\n"
+
+
+@pytest.mark.parametrize(("form", "table"), [("so", "--dynamic"), ("a", "--extern-only")])
+@pytest.mark.parametrize(("library", "call"), [("", "connect"), ("-reader", "follow")])
+def test_the_libraries_export_only_their_public_names(stage, library, call, form, table):
+    path = f"{stage}{LIBDIR}/libsteprelay{library}.{form}"
     names = run("nm", table, "--defined-only", "--format=just-symbols", path).split()
-    assert "steprelay_connect" in names
+    assert f"steprelay_{call}" in names
     assert [name for name in names if not name.startswith("steprelay_")] == []
 
 

@@ -18,6 +18,10 @@ assert all(pathlib.Path(*steprelay.__path__, f).is_file() for f in ("py.typed", 
 with steprelay.connect("ctr") as relay:
     relay.push_dense(1, [steprelay.Tensor(0, [1.5])])
     relay.flush("delivered")
+try:
+    print([update.step for update in steprelay.follow(sys.argv[1], wait=False)])
+except steprelay.Error as error:
+    print(error)
 """
 
 
@@ -27,14 +31,15 @@ def test_the_package_and_the_library_have_one_version():
 
 
 @pytest.mark.unsanitized
-def test_pip_installs_from_a_git_url_and_the_package_pushes(daemon, tmp_path):
+def test_pip_installs_from_a_git_url_with_or_without_the_readers_libraries(make_daemon, tmp_path):
     environment = {
         name: value for name, value in os.environ.items() if not name.startswith(("PYTHON", "GIT_"))
     }
-    environment["STEPRELAY_SOCKET"] = daemon.socket
 
-    def run(*command):
-        subprocess.run(command, cwd=tmp_path, env=environment, check=True, timeout=600)
+    def run(*command, **more):
+        return subprocess.check_output(
+            command, cwd=tmp_path, env={**environment, **more}, text=True, timeout=600
+        )
 
     # A repository of its own, so that the test sees uncommitted work and needs no .git here.
     source = tmp_path / "source"
@@ -48,7 +53,18 @@ def test_pip_installs_from_a_git_url_and_the_package_pushes(daemon, tmp_path):
     run(*git, "commit", "--quiet", "--no-gpg-sign", "--message=Source")
 
     run(sys.executable, "-m", "venv", "venv")
-    run("venv/bin/pip", "install", "--quiet", f"git+{source.as_uri()}")
-    run("venv/bin/python", "-c", TRAINER)
-    frame = (daemon.archive / "dense_update_1").read_bytes()
-    assert frame == dense_frame(1, [(0, np.float32(1.5))])
+    hidden = tmp_path / "hidden"
+    for header in ("librdkafka/rdkafka.h", "json-c/json.h", "xxhash.h"):
+        (hidden / header).parent.mkdir(parents=True, exist_ok=True)
+        (hidden / header).write_text("#error not installed\n")
+    install = ("venv/bin/pip", "install", "--quiet", f"git+{source.as_uri()}")
+    for name, options, variables, expected in (
+        ("bare", (), {"CPATH": str(hidden)}, "install the Debian packages librdkafka-dev"),
+        ("whole", ("--force-reinstall", "--no-deps"), {}, "[1]"),
+    ):
+        daemon = make_daemon(name).start()
+        run(*install, *options, **variables)
+        trainer = ("venv/bin/python", "-c", TRAINER, daemon.archive)
+        assert expected in run(*trainer, STEPRELAY_SOCKET=daemon.socket)
+        frame = (daemon.archive / "dense_update_1").read_bytes()
+        assert frame == dense_frame(1, [(0, np.float32(1.5))])
