@@ -7,6 +7,7 @@ FUZZ_WORK ?= $(BUILD)/work
 
 # Without FUZZ_SECONDS each makes a fixed number of runs from a fixed seed, which takes seconds.
 FUZZ_RUNS_config := 60000
+FUZZ_RUNS_evaluation := 30000
 FUZZ_RUNS_frames := 200000
 FUZZ_RUNS_journal := 5000
 FUZZ_RUNS_protocol := 300000
@@ -38,7 +39,8 @@ $(BUILD)/unit/test_outage: $(BUILD)/obj/src/daemon/outage.o
 # Load, reloads, steering, stops and a Kafka sink. Only the programs are instrumented, so Python
 # takes its binding from the ordinary build.
 THREAD_TESTS := $(addprefix tests/system/,test_relay.py test_steering.py test_reload.py \
-	test_reload_sinks.py test_destination.py test_misbehaving.py)
+	test_reload_sinks.py test_destination.py test_misbehaving.py test_eval_calls.py \
+	test_best_checkpoints.py)
 # Reports go to files, so that those of a daemon that a test kills count too.
 RACES := $(abspath $(BUILD))/threads/race
 DEBIAN_test-threads += $(DEBIAN_test-system) $(DEBIAN_fuzz)
