@@ -11,7 +11,10 @@
 #include "base/alloc.h"
 #include "base/checksum.h"
 #include "base/text.h"
-#include "sink/layout.h"
+#include "directory/layout.h"
+#include "format/easyrec.h"
+#include "format/safetensors.h"
+#include "format/safetensors_parse.h"
 
 static void end_on_lost_page(int number)
 {
@@ -50,12 +53,28 @@ bool frame_file_open(struct frame_file *file, const char *path, const struct fra
         close(fd);
     if (!mapped)
         return false;
-    if (easyrec_parse_header(file->data, file->size, layout, &file->update, error))
+    bool is_safetensors = text_ends_with(path, safetensors_format.suffix) ||
+                          safetensors_is_likely(file->data, file->size);
+    file->format = is_safetensors ? &safetensors_format : &easyrec_format;
+    if (is_safetensors
+            ? safetensors_parse(file->data, file->size, &file->update, &file->manifest, error)
+            : easyrec_parse_header(file->data, file->size, layout, &file->update, error))
         return true;
     if (text_ends_with(path, FLAG_SUFFIX))
         return failure(error, ERROR_INVALID,
                        "it is a frame's flag; name the file without " FLAG_SUFFIX);
     return false;
+}
+
+bool frame_file_describes_itself(const struct frame_file *file)
+{
+    return file->format->id == FORMAT_SAFETENSORS;
+}
+
+bool frame_file_attach(struct frame_file *file, struct error *error)
+{
+    return frame_file_describes_itself(file) ||
+           easyrec_attach(&file->update, file->data, file->size, error);
 }
 
 char *folder_of(const char *path)
@@ -73,7 +92,7 @@ static bool describes(const struct update *content, const struct update *header)
         const struct entry *entry = &content->entries[i];
         uint64_t count = content->kind == KIND_SPARSE ? entry->shape[0] : entry_elements(entry);
         if (entry->id != header->entries[i].id || count != header->entries[i].shape[0] ||
-            entry->value_type != TYPE_FLOAT32)
+            entry->value_type != TYPE_FLOAT32 || entry->deleted_count > 0)
             return false;
     }
     return true;
@@ -81,18 +100,25 @@ static bool describes(const struct update *content, const struct update *header)
 
 static bool adopt(struct frame_file *file, const struct bytes *text, struct error *error)
 {
+    struct manifest manifest;
     struct update content;
-    if (!manifest_decode(text->size ? (const char *)text->data : "", text->size, &file->manifest,
+    if (!manifest_decode(text->size ? (const char *)text->data : "", text->size, &manifest,
                          &content, error))
         return false;
-    if (file->manifest.frame_bytes != file->size || !describes(&content, &file->update) ||
-        file->manifest.frame_checksum != checksum_of(file->data, file->size, 0)) {
+    bool needs_content = !frame_file_describes_itself(file);
+    bool fits = manifest.frame_bytes == file->size &&
+                (!needs_content || describes(&content, &file->update)) &&
+                manifest.frame_checksum == checksum_of(file->data, file->size, 0);
+    if (fits && needs_content) {
+        update_free(&file->update);
+        file->update = content;
+    } else {
         update_free(&content);
+    }
+    if (!fits)
         return failure(error, ERROR_DAMAGED,
                        "it describes other bytes, so the frame was damaged or replaced");
-    }
-    update_free(&file->update);
-    file->update = content;
+    file->manifest = manifest;
     file->has_manifest = true;
     return true;
 }

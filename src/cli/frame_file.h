@@ -8,9 +8,10 @@ struct frame_file {
     const char *path;
     const uint8_t *data;
     uint64_t size;
-    struct update update; /* its arrays are not attached yet */
+    const struct format *format;
+    struct update update; /* an easyrec frame's arrays are not attached yet */
     bool has_manifest;
-    struct manifest manifest;
+    struct manifest manifest; /* without one, what a safetensors frame says of itself; else zeros */
 };
 
 /* Reads the header. `file` borrows `path`, and is the caller's to close, also after a failure. */
@@ -19,6 +20,9 @@ bool frame_file_open(struct frame_file *file, const char *path, const struct fra
 /* Takes the shapes, types and names from the sink's manifest, if there is one. It fails, and
  * changes nothing, if the manifest is that of other bytes. */
 bool frame_file_use_manifest(struct frame_file *file, struct error *error);
+/* As easyrec_attach, for a frame of any format. */
+bool frame_file_attach(struct frame_file *file, struct error *error);
+bool frame_file_describes_itself(const struct frame_file *file);
 void frame_file_close(struct frame_file *file);
 
 /* The directory that holds `path`, allocated. */

@@ -1,5 +1,4 @@
 #include <inttypes.h>
-#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -8,6 +7,7 @@
 #include "base/text.h"
 #include "cli/frame_file.h"
 #include "cli/output.h"
+#include "cli/values.h"
 #include "cli/widths.h"
 #include "config/words.h"
 
@@ -37,52 +37,80 @@ static uint64_t values_shown(const struct view *view, const struct entry *entry)
     return min_u64(entry_elements(entry), view->max_rows * row_width(entry));
 }
 
-static int64_t key_at(const struct entry *entry, uint64_t row)
+static uint64_t deletes_shown(const struct view *view, const struct entry *entry)
 {
-    uint64_t size = type_size(entry->key_type);
-    uint64_t bits = load_le(entry->keys + row * size, size);
-    return entry->key_type == TYPE_INT32 ? (int32_t)bits : (int64_t)bits;
+    return min_u64(entry->deleted_count, view->max_rows);
 }
 
-/* `out` gets the fewest digits that read back as the same float32. */
-static float value_at(const struct entry *entry, uint64_t index, char out[QUANTITY_BYTES])
+static void show_shape(const struct entry *entry, char out[SHAPE_BYTES])
 {
-    float value;
-    memcpy(&value, entry->values + index * sizeof value, sizeof value);
-    for (int digits = 6; digits <= 9; digits++) {
-        text_format(out, QUANTITY_BYTES, "%.*g", digits, isnan(value) ? NAN : value);
-        if (strtof(out, NULL) == value)
-            break;
-    }
-    /* Many readers take -0 for the integer 0. */
-    if (strcmp(out, "-0") == 0)
-        text_copy(out, QUANTITY_BYTES, "-0.0");
-    return value;
+    bool sparse = entry->key_type != TYPE_NONE;
+    out[0] = '\0';
+    for (uint32_t d = sparse; d < entry->dimensions; d++)
+        text_format(out + strlen(out), SHAPE_BYTES - strlen(out), "%s%" PRIu64, *out ? "x" : "",
+                    entry->shape[d]);
+    if (!*out)
+        text_copy(out, SHAPE_BYTES, "scalar");
+    if (entry->full_width > 0)
+        text_format(out + strlen(out), SHAPE_BYTES - strlen(out),
+                    " of %" PRIu32 ", from column %" PRIu32, entry->full_width,
+                    entry->first_column);
 }
 
-static void print_entries(const struct update *update)
+static void print_entries(const struct view *view)
 {
+    const struct update *update = &view->file.update;
     bool sparse = update->kind == KIND_SPARSE;
-    const char *const titles[] = {"ID", sparse ? "ROWS" : "VALUES", sparse ? "WIDTH" : "SHAPE",
-                                  sparse ? "KEYS" : "", "NAME"};
-    struct table table = {.columns = COUNT_OF(titles)};
+    bool typed = frame_file_describes_itself(&view->file);
+    const char *const titles[] = {"ID",
+                                  sparse ? "ROWS" : "VALUES",
+                                  sparse ? "WIDTH" : "SHAPE",
+                                  typed ? "TYPE" : NULL,
+                                  sparse ? "KEYS" : NULL,
+                                  typed && sparse ? "DELETED" : NULL,
+                                  "NAME"};
+    struct table table = {0};
     for (size_t i = 0; i < COUNT_OF(titles); i++)
-        table_add(&table, "%s", titles[i]);
+        table.columns += titles[i] != NULL;
+    for (size_t i = 0; i < COUNT_OF(titles); i++)
+        if (titles[i])
+            table_add(&table, "%s", titles[i]);
     for (uint32_t i = 0; i < update->entry_count; i++) {
         const struct entry *entry = &update->entries[i];
-        bool known = !sparse || entry->shape[1] > 0;
-        char shape[SHAPE_BYTES] = "";
-        for (uint32_t d = sparse; d < entry->dimensions; d++)
-            text_format(shape + strlen(shape), sizeof shape - strlen(shape), "%s%" PRIu64,
-                        *shape ? "x" : "", entry->shape[d]);
+        bool known = typed || !sparse || entry->shape[1] > 0;
+        char shape[SHAPE_BYTES];
+        show_shape(entry, shape);
         table_add(&table, "%" PRId64, entry->id);
         table_add(&table, "%" PRIu64, sparse ? entry->shape[0] : entry_elements(entry));
-        table_add(&table, "%s", known ? (*shape ? shape : "scalar") : "?");
-        table_add(&table, "%s", sparse ? (known ? type_name(entry->key_type) : "?") : "");
+        table_add(&table, "%s", known ? shape : "?");
+        if (typed)
+            table_add(&table, "%s", type_name(entry->value_type));
+        if (sparse)
+            table_add(&table, "%s", known ? type_name(entry->key_type) : "?");
+        if (typed && sparse)
+            table_add(&table, "%" PRIu64, entry->deleted_count);
         table_add(&table, "%s", *entry->name ? entry->name : "-");
     }
     putchar('\n');
     table_finish(&table);
+}
+
+static void print_rest(uint64_t rest, const char *what)
+{
+    if (rest)
+        printf("  ... %" PRIu64 " more %s%s (--rows all)\n", rest, what, plural(rest));
+}
+
+static void print_deletes(const struct view *view, const struct entry *entry)
+{
+    uint64_t shown = deletes_shown(view, entry);
+    if (shown == 0)
+        return;
+    printf("\ndeleted from table %" PRId64, entry->id);
+    for (uint64_t i = 0; i < shown && !ferror(stdout); i++)
+        printf("%s %" PRId64, i % USUAL_ROWS ? "" : "\n ", key_at(entry, entry->deleted, i));
+    putchar('\n');
+    print_rest(entry->deleted_count - shown, "key");
 }
 
 static void print_rows(const struct view *view, const struct entry *entry)
@@ -95,18 +123,34 @@ static void print_rows(const struct view *view, const struct entry *entry)
     printf("\n%s %" PRId64, sparse ? "table" : "tensor", entry->id);
     for (uint64_t i = 0; i < shown && !ferror(stdout); i++) {
         if (i % width == 0 && sparse)
-            printf("\n  %" PRId64 ":", key_at(entry, i / width));
+            printf("\n  %" PRId64 ":", key_at(entry, entry->keys, i / width));
         else if (i % width == 0)
-            printf("\n  [%" PRIu64 "]", i);
-        char text[QUANTITY_BYTES];
-        value_at(entry, i, text);
+            printf("\n  [%" PRIu64 "]", entry->cut.first + i);
+        char text[VALUE_TEXT_BYTES];
+        (void)value_show(entry, i, text);
         printf(" %s", text);
     }
     putchar('\n');
-    uint64_t rest = (entry_elements(entry) - shown) / (sparse ? width : 1);
-    if (rest)
-        printf("  ... %" PRIu64 " more %s%s (--rows all)\n", rest, sparse ? "row" : "value",
-               plural(rest));
+    print_rest((entry_elements(entry) - shown) / (sparse ? width : 1), sparse ? "row" : "value");
+}
+
+static void print_place(const struct frame_file *file)
+{
+    const struct manifest *manifest = &file->manifest;
+    if (file->has_manifest)
+        print_line(stdout, "from its manifest: run %" PRIu64 ", sequence %" PRIu64 ", host %s",
+                   manifest->run.number, manifest->sequence, manifest->origin.host);
+    else if (manifest->run.number != 0)
+        print_line(stdout, "from its metadata: run %" PRIu64, manifest->run.number);
+    if (manifest->name.is_piece)
+        print_line(stdout, "the piece of rank %" PRIu32 " of %" PRIu32, manifest->name.rank,
+                   manifest->placement.world_size);
+    if (!part_is_whole(manifest->part))
+        print_line(stdout, "part %" PRIu64 " to %" PRIu64 " of %" PRIu64, manifest->part.first,
+                   manifest->part.end, manifest->part.total);
+    if (manifest->fold.is_fold)
+        print_line(stdout, "a fold of steps %" PRId64 " to %" PRId64, manifest->fold.first_step,
+                   manifest->fold.last_step);
 }
 
 static void print_text(const struct view *view)
@@ -116,26 +160,35 @@ static void print_text(const struct view *view)
     print_line(stdout, "%s: %s update of step %" PRId64 ", %" PRIu32 " %s, %" PRIu64 " bytes",
                file->path, kind_name(update->kind), update->step, update->entry_count,
                update->entry_count == 1 ? "entry" : "entries", file->size);
-    if (file->has_manifest)
-        print_line(stdout, "from its manifest: run %" PRIu64 ", sequence %" PRIu64 ", host %s",
-                   file->manifest.run.number, file->manifest.sequence, file->manifest.origin.host);
-    print_entries(update);
-    for (uint32_t i = 0; view->has_arrays && i < update->entry_count; i++)
+    print_place(file);
+    if (update->config)
+        print_line(stdout, "config: %s", update->config);
+    print_entries(view);
+    for (uint32_t i = 0; view->has_arrays && i < update->entry_count; i++) {
+        print_deletes(view, &update->entries[i]);
         print_rows(view, &update->entries[i]);
+    }
 }
 
 static struct json_object *values_json(const struct entry *entry, uint64_t first, uint64_t count)
 {
     struct json_object *list = alloc_checked(json_object_new_array_ext((int)count + 1));
     for (uint64_t i = first; i < first + count; i++) {
-        char text[QUANTITY_BYTES];
-        float value = value_at(entry, i, text);
-        /* JSON has no number for nan and inf. */
-        json_object_array_add(list,
-                              alloc_checked(isfinite(value) ? json_object_new_double_s(value, text)
-                                                            : json_object_new_string(text)));
+        char text[VALUE_TEXT_BYTES];
+        /* The text is what is printed, so a 64-bit integer keeps all its digits. */
+        json_object_array_add(list, alloc_checked(value_show(entry, i, text)
+                                                      ? json_object_new_double_s(0, text)
+                                                      : json_object_new_string(text)));
     }
     return list;
+}
+
+static void add_keys(struct json_object *object, const char *key, const struct entry *entry,
+                     const uint8_t *keys, uint64_t count)
+{
+    struct json_object *list = json_add_array(object, key);
+    for (uint64_t i = 0; i < count; i++)
+        json_object_array_add(list, alloc_checked(json_object_new_int64(key_at(entry, keys, i))));
 }
 
 static struct json_object *entry_json(const struct view *view, const struct entry *entry)
@@ -149,7 +202,10 @@ static struct json_object *entry_json(const struct view *view, const struct entr
     if (!view->has_arrays)
         return object;
     uint64_t shown = values_shown(view, entry);
+    json_add_text(object, "value_type", type_name(entry->value_type));
     if (!sparse) {
+        if (entry->cut.end > 0)
+            json_add_count(object, "first_element", entry->cut.first);
         struct json_object *shape = json_add_array(object, "shape");
         for (uint32_t d = 0; d < entry->dimensions; d++)
             json_object_array_add(shape, json_object_new_uint64(entry->shape[d]));
@@ -159,13 +215,36 @@ static struct json_object *entry_json(const struct view *view, const struct entr
     uint64_t width = entry->shape[1];
     json_add_count(object, "width", width);
     json_add_text(object, "key_type", type_name(entry->key_type));
-    struct json_object *keys = json_add_array(object, "keys");
+    if (entry->full_width > 0) {
+        json_add_count(object, "first_column", entry->first_column);
+        json_add_count(object, "full_width", entry->full_width);
+    }
+    add_keys(object, "keys", entry, entry->keys, min_u64(entry->shape[0], view->max_rows));
     struct json_object *rows = json_add_array(object, "values");
-    for (uint64_t row = 0; row * width < shown; row++) {
-        json_object_array_add(keys, alloc_checked(json_object_new_int64(key_at(entry, row))));
+    for (uint64_t row = 0; row * width < shown; row++)
         json_object_array_add(rows, values_json(entry, row * width, width));
+    if (entry->deleted_count > 0) {
+        json_add_count(object, "deleted_count", entry->deleted_count);
+        add_keys(object, "deleted", entry, entry->deleted, deletes_shown(view, entry));
     }
     return object;
+}
+
+static void add_place(struct json_object *root, const struct frame_file *file)
+{
+    const struct manifest *manifest = &file->manifest;
+    if (manifest->run.number != 0)
+        json_add_count(root, "run", manifest->run.number);
+    if (file->has_manifest)
+        json_add_count(root, "sequence", manifest->sequence);
+    if (manifest->name.is_piece) {
+        json_add_count(root, "rank", manifest->name.rank);
+        json_add_count(root, "world_size", manifest->placement.world_size);
+    }
+    if (!part_is_whole(manifest->part))
+        part_add_to_json(root, &manifest->part);
+    if (manifest->fold.is_fold)
+        fold_add_to_json(root, &manifest->fold);
 }
 
 static bool print_as_json(const struct view *view, struct error *error)
@@ -173,7 +252,8 @@ static bool print_as_json(const struct view *view, struct error *error)
     const struct update *update = &view->file.update;
     uint64_t values = 0;
     for (uint32_t i = 0; view->has_arrays && i < update->entry_count; i++)
-        values += values_shown(view, &update->entries[i]);
+        values +=
+            values_shown(view, &update->entries[i]) + deletes_shown(view, &update->entries[i]);
     if (values > JSON_MAX_VALUES)
         return failure(error, ERROR_LIMIT,
                        "%" PRIu64 " values are more than the %d that --json prints; limit them "
@@ -182,13 +262,13 @@ static bool print_as_json(const struct view *view, struct error *error)
     struct json_object *root = json_create();
     json_add_text(root, "kind", kind_name(update->kind));
     json_add_integer(root, "step", update->step);
+    json_add_text(root, "format", view->file.format->name);
     json_add_count(root, "bytes", view->file.size);
     if (view->widths_from)
         json_add_text(root, "widths_from", view->widths_from);
-    if (view->file.has_manifest) {
-        json_add_count(root, "run", view->file.manifest.run.number);
-        json_add_count(root, "sequence", view->file.manifest.sequence);
-    }
+    add_place(root, &view->file);
+    if (update->config)
+        json_add_text(root, "config", update->config);
     struct json_object *entries = json_add_array(root, "entries");
     for (uint32_t i = 0; i < update->entry_count; i++)
         json_object_array_add(entries, entry_json(view, &update->entries[i]));
@@ -201,8 +281,11 @@ static bool print_as_json(const struct view *view, struct error *error)
 static bool find_widths(struct view *view, const struct frame_layout *layout, struct error *error)
 {
     struct frame_file *file = &view->file;
-    if (widths_are_absent(layout) && !frame_file_use_manifest(file, error))
+    view->has_arrays = frame_file_describes_itself(file);
+    if ((view->has_arrays || widths_are_absent(layout)) && !frame_file_use_manifest(file, error))
         print_line(stderr, "steprelay: %s: %s", file->path, error->text);
+    if (view->has_arrays)
+        return true;
     const struct entry *inferred = easyrec_infer_width(&file->update, file->size);
     if (inferred)
         print_line(stderr,
@@ -258,8 +341,9 @@ const struct command inspect_command = {
     .name = "inspect",
     .summary = "print a frame's header, keys and rows",
     .usage = "[OPTIONS] FILE",
-    .help = "Prints an easyrec frame. Its rows need their widths, which come from the options,\n"
-            "else from the sink's manifest, else from the length if only one width fits.\n\n"
+    .help = "Prints a frame of either format. An easyrec frame's rows need their widths, which\n"
+            "come from the options, else from the sink's manifest, else from the length if only\n"
+            "one width fits.\n\n"
             "Options:\n" WIDTHS_HELP
             "  --rows N|all         rows to print of each entry (default: 10; all with --json)\n"
             "  --json               print JSON\n",

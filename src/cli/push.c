@@ -32,7 +32,9 @@ static bool push_tables(struct steprelay *relay, const struct update *update,
                                             .key_type = (enum steprelay_type)entry->key_type,
                                             .value_type = (enum steprelay_type)entry->value_type,
                                             .keys = entry->keys,
-                                            .values = entry->values};
+                                            .values = entry->values,
+                                            .deleted = entry->deleted,
+                                            .deleted_count = entry->deleted_count};
     }
     bool pushed = steprelay_push_sparse(relay, update->step, tables, update->entry_count, problem);
     free(tables);
@@ -55,7 +57,11 @@ static bool push_tensors(struct steprelay *relay, const struct update *update,
                                                .shape = shapes[i],
                                                .values = entry->values};
     }
-    bool pushed = steprelay_push_dense(relay, update->step, tensors, update->entry_count, problem);
+    bool pushed =
+        update->kind == KIND_STATE
+            ? steprelay_push_state(relay, update->step, update->config, tensors,
+                                   update->entry_count, problem)
+            : steprelay_push_dense(relay, update->step, tensors, update->entry_count, problem);
     free(shapes);
     free(tensors);
     return pushed;
@@ -177,7 +183,7 @@ static bool read_options(const struct arguments *arguments, struct job *job, str
     uint64_t start_step = (uint64_t)NO_STEP;
     if (!name_check("stream", job->stream, error) ||
         !arguments_duration(arguments, "timeout", &timeout, error) ||
-        !arguments_number(arguments, "start-step", INT32_MAX, &start_step, error))
+        !arguments_number(arguments, "start-step", INT64_MAX, &start_step, error))
         return false;
     job->level =
         wait && word_find(wait->value, levels) == 0 ? STEPRELAY_DURABLE : STEPRELAY_DELIVERED;
@@ -210,9 +216,9 @@ const struct command push_command = {
     .name = "push",
     .summary = "send frame files, or a directory of them, to a stream",
     .usage = "[OPTIONS] STREAM FILE|DIR...",
-    .help = "Sends easyrec frames in step order, and from a directory those with a .done flag.\n"
-            "Every file is checked against the widths before any is sent. Without --width or\n"
-            "--key-type, widths come from the manifests that a directory sink writes.\n\n"
+    .help = "Sends frames of either format in step order, and from a directory those with a\n"
+            ".done flag. Every file is checked before any is sent. Without --width or --key-type,\n"
+            "an easyrec frame's widths come from the manifest that a directory sink writes.\n\n"
             "Options:\n" WIDTHS_HELP
             "  --start-step N       begin a new run from checkpoint N, with the files above N\n"
             "  --wait LEVEL         durable, or delivered (default)\n"

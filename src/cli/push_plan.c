@@ -9,7 +9,10 @@
 #include "base/text.h"
 #include "cli/output.h"
 #include "cli/widths.h"
+#include "directory/layout.h"
 #include "update/rules.h"
+
+#define JOIN_REMEDY "make whole updates with `steprelay pull SOURCE DIR`, and push those"
 
 struct listing {
     struct push_plan *plan;
@@ -37,6 +40,16 @@ static bool check_name(const struct frame_file *file, struct error *error)
                    kind_name(file->update.kind), file->update.step);
 }
 
+static bool check_is_whole(const struct manifest *about, struct error *error)
+{
+    if (about->name.is_piece)
+        return failure(error, ERROR_INVALID,
+                       "it is only the piece of rank %" PRIu32 " of %" PRIu32 "; " JOIN_REMEDY,
+                       about->name.rank, about->placement.world_size);
+    return part_is_whole(about->part) ||
+           failure(error, ERROR_INVALID, "it is only a part of an update; " JOIN_REMEDY);
+}
+
 static bool add_file(struct push_plan *plan, const char *path, struct error *error)
 {
     if (plan->count == PLAN_MAX_FILES)
@@ -48,7 +61,8 @@ static bool add_file(struct push_plan *plan, const char *path, struct error *err
             alloc_checked(reallocarray(plan->frames, plan->capacity, sizeof *plan->frames));
     }
     struct frame_file file;
-    bool valid = frame_file_open(&file, path, plan->layout, error) && check_name(&file, error);
+    bool valid = frame_file_open(&file, path, plan->layout, error) && check_name(&file, error) &&
+                 check_is_whole(&file.manifest, error);
     if (valid && file.update.step <= plan->start_step)
         plan->too_early++;
     else if (valid)
@@ -81,6 +95,12 @@ static bool visit(const char *name, void *context, struct error *error)
         return add_file(listing->plan, path, error);
     }
     struct frame_name parsed;
+    struct error unknown;
+    bool is_hosts;
+    if (name[strspn(name, "0123456789")] == '\0' &&
+        file_exists(path, LAYOUT_HIDDEN, &is_hosts, &unknown) && is_hosts)
+        return failure(error, ERROR_INVALID,
+                       "%s holds one host's share of a run across hosts; " JOIN_REMEDY, path);
     if (!frame_name_parse(name, &parsed)) {
         if (*name != '.')
             print_line(stderr, "steprelay: passed over %s: not a frame's name", path);
@@ -123,7 +143,8 @@ static int compare_frames(const void *left, const void *right)
     const struct planned_frame *b = right;
     if (a->step != b->step)
         return a->step < b->step ? -1 : 1;
-    return (b->kind == KIND_SPARSE) - (a->kind == KIND_SPARSE);
+    static const int turns[KIND_COUNT] = {[KIND_SPARSE] = 0, [KIND_DENSE] = 1, [KIND_STATE] = 2};
+    return turns[a->kind] - turns[b->kind];
 }
 
 static bool put_in_order(struct push_plan *plan, struct error *error)
@@ -156,11 +177,14 @@ bool push_plan_open(const struct push_plan *plan, const struct planned_frame *fr
         file->update.step != frame->step)
         return failure(error, ERROR_STALE, "%s changed meanwhile; push it once it is at rest",
                        frame->path);
-    if (widths_are_absent(plan->layout) && !frame_file_use_manifest(file, error)) {
-        error_add_remedy(error, "to send it as it is, give its widths with --width");
+    bool needs_widths = !frame_file_describes_itself(file);
+    if ((!needs_widths || widths_are_absent(plan->layout)) &&
+        !frame_file_use_manifest(file, error)) {
+        error_add_remedy(error, "to send it as it is, %s",
+                         needs_widths ? "give its widths with --width" : "push a copy of the file");
         return failure_in(error, "%s", frame->path);
     }
-    if (!easyrec_attach(&file->update, file->data, file->size, error)) {
+    if (!frame_file_attach(file, error)) {
         error_add_remedy(error, WIDTHS_REMEDY);
         return failure_in(error, "%s", frame->path);
     }

@@ -18,7 +18,7 @@ struct planned_frame {
 struct push_plan {
     const struct frame_layout *layout;
     int64_t start_step;
-    struct planned_frame *frames; /* by step, and sparse before dense */
+    struct planned_frame *frames; /* by step, and then sparse, dense, state */
     size_t count;
     size_t capacity;
     size_t too_early; /* files at or below start_step */

@@ -7,7 +7,7 @@
 #include "base/checksum.h"
 #include "cli/frame_file.h"
 #include "cli/verify.h"
-#include "sink/layout.h"
+#include "directory/layout.h"
 
 /* One update in the chain of positions that its manifests form. */
 struct chain_link {

@@ -69,20 +69,29 @@ static void add_frame(json_object *root, const struct manifest *manifest)
     json_add_text(root, "kind", kind_name(manifest->name.kind));
     json_add_integer(root, "step", manifest->name.step);
     json_add_text(root, "format", manifest->name.format->name);
-    if (manifest->fold.is_fold) {
-        json_object *fold = json_add_object(root, "fold");
-        json_add_integer(fold, "first_step", manifest->fold.first_step);
-        json_add_integer(fold, "last_step", manifest->fold.last_step);
-    }
+    if (manifest->fold.is_fold)
+        fold_add_to_json(root, &manifest->fold);
     if (manifest->name.is_piece)
         json_add_bool(root, "piece", true);
     json_add_count(root, "pushed_at_us", manifest->pushed_at);
-    json_object *part = json_add_object(root, "part");
-    json_add_count(part, "first", manifest->part.first);
-    json_add_count(part, "end", manifest->part.end);
-    json_add_count(part, "total", manifest->part.total);
+    part_add_to_json(root, &manifest->part);
     json_add_count(root, "bytes", manifest->frame_bytes);
     add_hex(root, "xxh3", manifest->frame_checksum);
+}
+
+void part_add_to_json(json_object *object, const struct part_range *part)
+{
+    json_object *member = json_add_object(object, "part");
+    json_add_count(member, "first", part->first);
+    json_add_count(member, "end", part->end);
+    json_add_count(member, "total", part->total);
+}
+
+void fold_add_to_json(json_object *object, const struct fold_range *fold)
+{
+    json_object *member = json_add_object(object, "fold");
+    json_add_integer(member, "first_step", fold->first_step);
+    json_add_integer(member, "last_step", fold->last_step);
 }
 
 void gap_add_to_json(json_object *object, const char *key, const struct gap *gap)

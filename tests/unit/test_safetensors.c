@@ -111,8 +111,13 @@ START_TEST(the_bounds_hold_for_the_longest_values)
             if (i == 0)
                 entry->shape[entry->dimensions++] = many * 32;
             if (kind == KIND_SPARSE) {
-                *entry = (struct entry){
-                    i, name, TYPE_INT64, TYPE_FLOAT8_E4M3, 2, {i ? 1 : many, 1}, .deleted_count = sample_below(2)};
+                *entry = (struct entry){i,
+                                        name,
+                                        TYPE_INT64,
+                                        TYPE_FLOAT8_E4M3,
+                                        2,
+                                        {i ? 1 : many, 1},
+                                        .deleted_count = sample_below(2)};
                 entry->first_column = entry->full_width = sample_below(2) ? UINT32_MAX : 0;
             }
             if (i < 2)
