@@ -7,9 +7,9 @@
 #include "base/alloc.h"
 #include "base/file.h"
 #include "base/text.h"
+#include "cli/host_folders.h"
 #include "cli/output.h"
 #include "cli/widths.h"
-#include "directory/layout.h"
 #include "update/rules.h"
 
 #define JOIN_REMEDY "make whole updates with `steprelay pull SOURCE DIR`, and push those"
@@ -95,12 +95,6 @@ static bool visit(const char *name, void *context, struct error *error)
         return add_file(listing->plan, path, error);
     }
     struct frame_name parsed;
-    struct error unknown;
-    bool is_hosts;
-    if (name[strspn(name, "0123456789")] == '\0' &&
-        file_exists(path, LAYOUT_HIDDEN, &is_hosts, &unknown) && is_hosts)
-        return failure(error, ERROR_INVALID,
-                       "%s holds one host's share of a run across hosts; " JOIN_REMEDY, path);
     if (!frame_name_parse(name, &parsed)) {
         if (*name != '.')
             print_line(stderr, "steprelay: passed over %s: not a frame's name", path);
@@ -126,6 +120,12 @@ static bool add_operand(struct push_plan *plan, char *path, struct error *error)
         return add_file(plan, path, error);
     for (size_t end = strlen(path); end > 1 && path[end - 1] == '/';)
         path[--end] = '\0';
+    struct host_folders hosts;
+    if (!host_folders_find(path, &hosts, error))
+        return false;
+    if (hosts.count > 0)
+        return failure(error, ERROR_INVALID,
+                       "%s holds the pieces of a run across hosts; " JOIN_REMEDY, path);
     struct listing listing = {plan, path, 0};
     if (!directory_list(path, visit, &listing, error))
         return false;

@@ -7,6 +7,7 @@
 
 #include "base/text.h"
 #include "cli/command.h"
+#include "cli/host_folders.h"
 #include "cli/output.h"
 #include "config/words.h"
 #include "directory/layout.h"
@@ -96,9 +97,11 @@ static bool visit_stream(const char *name, void *context, struct error *error)
 static bool is_sink_directory(const char *path, bool *found, struct error *error)
 {
     struct frame_listing listing = {0};
+    struct host_folders hosts;
     bool looked = file_exists(path, LAYOUT_HIDDEN, found, error) &&
-                  (*found || layout_list_frames(path, 0, &listing, error));
-    *found = looked && (*found || listing.count > 0);
+                  layout_list_frames(path, 0, &listing, error) &&
+                  host_folders_find(path, &hosts, error);
+    *found = looked && (*found || listing.count > 0 || hosts.count > 0);
     frame_listing_free(&listing);
     return looked;
 }
@@ -148,7 +151,8 @@ const struct command verify_command = {
     .usage = "DIR",
     .help = "Reads every byte of DIR against its checksums, names what is damaged or\n"
             "missing, and changes nothing. DIR is journal.dir, one stream's folder in it, or\n"
-            "a directory sink's path. Exits with 0 if all is sound, else with 1.\n\n"
+            "a directory sink's path, with every host's subdirectory. Exits with 0 if all is\n"
+            "sound, else with 1.\n\n"
             "Options:\n",
     .options = (const struct option[]){{0}},
     .run = run,

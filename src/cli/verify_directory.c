@@ -1,35 +1,18 @@
-#include <errno.h>
 #include <inttypes.h>
-#include <stdlib.h>
 #include <string.h>
 
-#include "base/alloc.h"
 #include "base/checksum.h"
 #include "cli/frame_file.h"
+#include "cli/host_folders.h"
 #include "cli/verify.h"
-#include "directory/layout.h"
-
-/* One update in the chain of positions that its manifests form. */
-struct chain_link {
-    struct position position;
-    struct position previous;
-    struct frame_name name;
-    bool is_set_aside;
-};
+#include "directory/catalogue.h"
 
 struct check {
     struct layout layout;
     struct findings *findings;
-    struct bytes links;
     uint64_t undescribed;
+    uint32_t hosts; /* of the newest run that it has a share of */
 };
-
-static void add_link(struct check *check, const struct manifest *manifest, bool is_set_aside)
-{
-    struct chain_link link = {manifest_position(manifest), manifest->previous, manifest->name,
-                              is_set_aside};
-    memcpy(alloc_checked(bytes_extend(&check->links, sizeof link)), &link, sizeof link);
-}
 
 static bool check_flag(const char *directory, const struct frame_files *files, struct error *error)
 {
@@ -65,18 +48,15 @@ static bool read_manifest(struct check *check, const struct frame_files *files,
     if (!layout_read_manifest(check->layout.manifests, files->manifest, manifest, found, error) ||
         !file_exists(check->layout.manifests, files->manifest, &exists, error))
         return false;
-    if (!exists) {
+    if (!exists)
         check->undescribed++;
-    } else if (!*found) {
+    else if (!*found)
         report_fault(check->findings, "%s/%s is not a manifest", check->layout.manifests,
                      files->manifest);
-    } else {
-        add_link(check, manifest, false);
-        if (manifest->gap.reason != GAP_NONE)
-            report_note("before %s, the sink never got sequence %" PRIu64 " to %" PRIu64 " (%s)",
-                        files->frame, manifest->gap.first_sequence, manifest->gap.last_sequence,
-                        gap_reason_name(manifest->gap.reason));
-    }
+    else if (manifest->gap.reason != GAP_NONE)
+        report_note("before %s, the sink never got sequence %" PRIu64 " to %" PRIu64 " (%s)",
+                    files->frame, manifest->gap.first_sequence, manifest->gap.last_sequence,
+                    gap_reason_name(manifest->gap.reason));
     return true;
 }
 
@@ -106,83 +86,105 @@ static bool check_frame(struct check *check, const struct listed_frame *frame, s
     return true;
 }
 
-static bool visit_set_aside(const char *run, void *context, struct error *error)
+/* For a fold that is not in place yet, or whose checksum only its record has. */
+static void check_recorded_fold(struct check *check, const struct catalogue *catalogue,
+                                const struct link *fold)
 {
-    struct check *check = context;
-    struct frame_listing listing = {0};
-    char folder[PATH_MAX];
-    bool ok = path_join(folder, check->layout.set_aside, run, error) &&
-              layout_list_frames(folder, 0, &listing, error);
-    for (size_t i = 0; ok && i < listing.count; i++) {
-        struct manifest manifest;
-        bool found;
-        ok = layout_read_manifest(folder, frame_files_of(&listing.frames[i].name).manifest,
-                                  &manifest, &found, error);
-        if (found)
-            add_link(check, &manifest, true);
+    struct open_frame frame;
+    struct frame_file file = {0};
+    struct error fault;
+    if (!catalogue_open_frame(catalogue, fold, &frame, &fault) ||
+        !(frame_file_open(&file, frame.file.path, &(struct frame_layout){0}, &fault) ||
+          failure_in(&fault, "%s", frame.file.path)) ||
+        !open_frame_check(&frame, checksum_of(file.data, file.size, 0), &fault))
+        report_fault(check->findings, "%s", fault.text);
+    frame_file_close(&file);
+    open_frame_close(&frame);
+}
+
+/* What is older than the oldest frame may have been cleared away, and is not missed. A fold is,
+ * since it stands for all that came before. */
+static void check_link(struct check *check, const struct catalogue *catalogue, size_t index,
+                       bool has_begun)
+{
+    const struct link *link = &catalogue->chain.items[index];
+    bool follows_lost_fold = index > 0 && link[-1].is_fold && link[-1].type == LINK_GONE;
+    if (link->follows_hole && has_begun && !follows_lost_fold) {
+        struct error hole;
+        catalogue_describe_hole(catalogue, index, &hole);
+        report_fault(check->findings, "%s", hole.text);
     }
-    frame_listing_free(&listing);
-    return ok;
+    if (link->is_fold && link->type == LINK_GONE)
+        report_fault(check->findings,
+                     "%s/%s, the fold of steps %" PRId64 " to %" PRId64 ", is missing or replaced",
+                     check->layout.top, frame_files_of(&link->name).frame, link->first_step,
+                     link->last_step);
+    if (link->is_fold && link->type == LINK_FRAME &&
+        (link->position.run == 0 || catalogue->records.fold_is_pending))
+        check_recorded_fold(check, catalogue, link);
 }
 
-static int by_position(const void *left, const void *right)
+static bool check_chain(struct check *check, struct error *error)
 {
-    struct position a = ((const struct chain_link *)left)->position;
-    struct position b = ((const struct chain_link *)right)->position;
-    return position_before(b, a) - position_before(a, b);
-}
-
-/* A run's first update may follow one that it set aside, in a folder that was cleared away since.
- */
-static bool follows_cleared_frames(const struct check *check, const struct chain_link *link)
-{
-    char folder[FRAME_NAME_BYTES];
-    struct error unknown;
-    bool exists;
-    run_file_name(link->position.run, "", folder);
-    return link->previous.run != link->position.run &&
-           file_exists(check->layout.set_aside, folder, &exists, &unknown) && !exists;
-}
-
-/* What is older than the oldest frame may have been cleared away too, and is not missed. */
-static void check_chain(struct check *check)
-{
-    struct chain_link *links = (struct chain_link *)check->links.data;
-    size_t count = check->links.size / sizeof *links;
+    struct catalogue catalogue;
     bool has_begun = false;
-    if (count == 0)
-        return;
-    qsort(links, count, sizeof *links, by_position);
-    for (size_t i = 0; i < count; i++) {
-        const struct chain_link *link = &links[i];
-        if (has_begun && position_before(links[i - 1].position, link->previous) &&
-            !follows_cleared_frames(check, link))
-            report_fault(
-                check->findings,
-                "the update before %s%s in %s (run %" PRIu64 ", sequence %" PRIu64 ") is missing",
-                link->is_set_aside ? "the set-aside " : "", frame_files_of(&link->name).frame,
-                check->layout.top, link->previous.run, link->previous.sequence);
-        has_begun |= !link->is_set_aside;
+    bool read = catalogue_read(&catalogue, &check->layout,
+                               &(struct catalogue_options){.with_gone = true}, error);
+    for (size_t i = 0; read && i < catalogue.chain.count; i++) {
+        check_link(check, &catalogue, i, has_begun);
+        has_begun |= catalogue.chain.items[i].type == LINK_FRAME;
     }
+    if (read && catalogue.records.fold_is_pending)
+        report_note("a compaction of %s is under way or was cut short; the next one finishes it",
+                    check->layout.top);
+    if (read && catalogue.run_count > 0)
+        check->hosts = catalogue.runs[catalogue.run_count - 1].announcement.placement.hosts;
+    catalogue_free(&catalogue);
+    return read;
+}
+
+static bool check_folder(struct check *check, struct error *error)
+{
+    struct frame_listing listing = {0};
+    bool ok = layout_list_frames(check->layout.top, 0, &listing, error);
+    for (size_t i = 0; ok && i < listing.count; i++)
+        ok = check_frame(check, &listing.frames[i], error);
+    frame_listing_free(&listing);
+    if (!ok || check_chain(check, error))
+        return ok;
+    if (error->kind == ERROR_DAMAGED)
+        report_fault(check->findings, "%s", error->text);
+    return error->kind == ERROR_DAMAGED;
+}
+
+static bool check_hosts(struct check *check, const char *path, struct error *error)
+{
+    struct host_folders folders;
+    uint32_t hosts = 0;
+    if (!host_folders_find(path, &folders, error))
+        return false;
+    for (uint32_t host = 0; host < PLACEMENT_MAX_HOSTS; host++) {
+        if (!folders.exists[host])
+            continue;
+        if (!layout_init_host(&check->layout, path, host, error) || !check_folder(check, error))
+            return false;
+        hosts = (uint32_t)max_u64(hosts, min_u64(check->hosts, PLACEMENT_MAX_HOSTS));
+    }
+    for (uint32_t host = 0; host < hosts; host++)
+        if (!folders.exists[host])
+            report_note("%s has nothing of host %" PRIu32 " of %" PRIu32 ", so readers wait", path,
+                        host, hosts);
+    return true;
 }
 
 bool verify_directory(const char *path, struct findings *findings, struct error *error)
 {
     struct check check = {.findings = findings};
-    struct frame_listing listing = {0};
-    bool ok =
-        layout_init(&check.layout, path, error) && layout_list_frames(path, 0, &listing, error);
-    for (size_t i = 0; ok && i < listing.count; i++)
-        ok = check_frame(&check, &listing.frames[i], error);
-    ok = ok && (directory_list(check.layout.set_aside, visit_set_aside, &check, error) ||
-                error->os_code == ENOENT);
-    if (ok)
-        check_chain(&check);
+    bool ok = layout_init(&check.layout, path, error) && check_folder(&check, error) &&
+              check_hosts(&check, path, error);
     if (check.undescribed > 0)
         report_note("%" PRIu64 " frames have no manifest, as when EasyRec wrote them, so only "
                     "their headers were checked",
                     check.undescribed);
-    frame_listing_free(&listing);
-    bytes_free(&check.links);
     return ok;
 }

@@ -14,7 +14,7 @@ static struct error error;
 static struct manifest draw_manifest(const struct update *update)
 {
     struct manifest manifest = {.origin.host = "a \"host\"",
-                                .name = {&easyrec_format, update->kind, update->step}};
+                                .name = {&easyrec_format, update->kind, .step = update->step}};
     manifest.run.number = 1 + sample_below(RUN_MAX - 1);
     manifest.run.start_step = (int64_t)sample_below(3) - 1;
     manifest.run.start_run = sample_below(3);
@@ -91,7 +91,7 @@ START_TEST(the_bounds_hold_for_the_longest_values)
                                 {most, most},
                                 {GAP_NONE, most, most},
                                 .pushed_at = most,
-                                .name = {&easyrec_format, KIND_SPARSE, INT64_MAX},
+                                .name = {&easyrec_format, KIND_SPARSE, .step = INT64_MAX},
                                 .part = {most, most, most},
                                 .frame_bytes = most};
     for (size_t length = 0; length < ORIGIN_HOST_BYTES; length++) {
