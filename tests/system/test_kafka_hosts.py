@@ -47,7 +47,7 @@ def keys_in(broker, topic, partition):
 
 def test_relays_race_to_make_the_topic_and_each_writes_its_partition(relay_to, broker):
     topic, run = new_topic(), steprelay.new_run()
-    daemons = [relay_to(f"host{host}", topic) for host in range(HOSTS)]
+    daemons = [relay_to(f"host{host}", topic) for host in range(HOSTS - 1)]
 
     def train(host):
         with connect(daemons[host], host, run) as relay:
@@ -57,7 +57,9 @@ def test_relays_race_to_make_the_topic_and_each_writes_its_partition(relay_to, b
             relay.flush("delivered")
 
     with ThreadPoolExecutor() as pool:
-        list(pool.map(train, range(HOSTS)))
+        list(pool.map(train, range(HOSTS - 1)))
+    daemons.append(relay_to("late", topic))
+    train(HOSTS - 1)
     assert len(broker.partitions(topic)) == HOSTS
     for host in range(HOSTS):
         announcement, piece, empty = broker.records(topic, host)
