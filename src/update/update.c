@@ -212,8 +212,9 @@ static bool check_entry(enum update_kind kind, const struct entry *entry, struct
     if (entry->id < 0)
         return failure(error, ERROR_INVALID, "the id is negative; number entries from 0");
     if (type_size(entry->value_type) == 0)
-        return failure(error, ERROR_INVALID, "value type %u is unknown; use float32",
-                       (unsigned)entry->value_type);
+        return failure(error, ERROR_INVALID,
+                       "value type %u is unknown; give one of the protocol's types, 1 to %d",
+                       (unsigned)entry->value_type, TYPE_COUNT - 1);
     if (entry->dimensions > ENTRY_MAX_DIMENSIONS)
         return failure(error, ERROR_LIMIT,
                        "values have %" PRIu32 " dimensions; reshape them to at most %d",

@@ -271,13 +271,18 @@ class Broker:
     def append(self, topic, records):
         """Writes records as another producer."""
         producer = KafkaProducer(
-            bootstrap_servers=self.address.split(","), max_request_size=MAX_FETCH
+            bootstrap_servers=self.address.split(","),
+            max_request_size=MAX_FETCH,
+            max_in_flight_requests_per_connection=1,
+            batch_size=2048,  # within the lowest limit that a test gives its topic
         )
         with contextlib.closing(producer):
+            sent = []
             for key, frame, header in records:
                 headers = [("steprelay", header)] if header else []
-                sent = producer.send(topic, frame, key.encode(), headers=headers, partition=0)
-                sent.get(PATIENCE)
+                sent.append(producer.send(topic, frame, key.encode(), headers=headers, partition=0))
+            for record in sent:
+                record.get(PATIENCE)
 
 
 @pytest.fixture(scope="session")
