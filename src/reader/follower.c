@@ -93,6 +93,23 @@ static bool is_gap_elsewhere(const struct follower *follower, const struct tap *
            (!its || its->run.number > others->run.number);
 }
 
+/* A directory's lane in which no run has reached the checkpoint's step picks its newest run, and
+ * tells how far that came. The checkpoint is then a later run's, if the other lane has one. */
+static bool picks_in_vain(const struct follower *follower, const struct manifest *run)
+{
+    bool picked = run == picked_by(follower, &follower->whole) || run == picked_by(follower, &follower->first_host);
+    return picked && follower->start.after_run == 0 && run->name.step < follower->start.after_step;
+}
+
+static bool comes_first(const struct follower *follower, const struct manifest *plain,
+                        const struct manifest *spread)
+{
+    if (!plain || !spread)
+        return plain != NULL;
+    bool is_earlier = plain->run.number <= spread->run.number;
+    return is_earlier != picks_in_vain(follower, is_earlier ? plain : spread);
+}
+
 /* The lane with the earliest run, or NULL. Each is looked at after the other's find, since one
  * relay may have written to both in turn. */
 static bool choose(struct follower *follower, uint64_t deadline, struct tap **chosen,
@@ -125,7 +142,7 @@ static bool choose(struct follower *follower, uint64_t deadline, struct tap **ch
         return false;
     plain = run_in(follower, whole);
     if (plain || spread)
-        *chosen = plain && (!spread || plain->run.number <= spread->run.number) ? whole : host;
+        *chosen = comes_first(follower, plain, spread) ? whole : host;
     return true;
 }
 

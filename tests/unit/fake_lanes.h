@@ -83,30 +83,33 @@ static struct held_update *fake_hold(const struct record *record)
     return &fake->held;
 }
 
-static bool is_left_out(struct fake_lane *lane, const struct manifest *manifest)
+static bool is_left_out(const struct fake_lane *lane, const struct manifest *manifest)
 {
     const struct lane_start *start = &lane->start;
     if (start->after_step == NO_STEP || start->after.run != 0)
         return !position_before(start->after, manifest_position(manifest));
     if (manifest->run.number != start->after_run)
         return manifest->run.number < start->after_run;
-    lane->lane.picked = *manifest;
     return (manifest->sequence == 0 || manifest->name.step <= start->after_step) &&
            !(lane->has_begun && start->unfiltered);
 }
 
-static bool pick_run(struct fake_lane *lane, size_t end)
+/* The earliest run that reached the step, or else the newest. */
+static void pick_run(struct fake_lane *lane, size_t end)
 {
     struct lane_start *start = &lane->start;
-    for (size_t i = 0; start->after_step != NO_STEP && start->after_run == 0; i++) {
-        if (i == end)
-            return false;
+    struct manifest *picked = &lane->lane.picked;
+    if (start->after_step == NO_STEP || picked->run.number != 0)
+        return;
+    for (size_t i = 0; i < end && (picked->run.number == 0 || picked->name.step < start->after_step); i++) {
         const struct manifest *manifest = &lane->log->records[i].manifest;
-        if (manifest->run.start_step >= start->after_step ||
-            manifest->name.step >= start->after_step)
-            start->after_run = manifest->run.number;
+        if (start->after_run == 0 || start->after_run == manifest->run.number)
+            *picked = *manifest;
+        if (picked->name.step < picked->run.start_step)
+            picked->name.step = picked->run.start_step;
     }
-    return true;
+    if (start->after_run == 0)
+        start->after_run = picked->run.number;
 }
 
 static bool fake_next(struct lane *base, uint64_t patience, uint64_t deadline,
@@ -117,7 +120,8 @@ static bool fake_next(struct lane *base, uint64_t patience, uint64_t deadline,
     struct fake_lane *lane = (struct fake_lane *)base;
     size_t end = lane->log->count - lane->log->withheld;
     *held = NULL;
-    for (; !*held && pick_run(lane, end) && lane->at < end; lane->at++) {
+    pick_run(lane, end);
+    for (; !*held && lane->at < end; lane->at++) {
         const struct record *record = &lane->log->records[lane->at];
         if (is_left_out(lane, &record->manifest))
             continue;
