@@ -33,4 +33,7 @@ PyObject *binding_memory(PyObject *owner, void *data, size_t size);
 PyObject *binding_update(struct steprelay_update *update);
 bool binding_memory_prepare(void);
 
+PyObject *binding_same_destination(PyObject *module, PyObject *arguments);
+PyObject *binding_find_stale(PyObject *module, PyObject *arguments);
+
 extern PyType_Spec follower_spec;

@@ -1,0 +1,44 @@
+"""The keys that a restore leaves stale in replicas."""
+
+from __future__ import annotations
+
+import os
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from . import _convert, _source
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+    from ._relay import Relay
+
+
+def stale_keys(
+    relay: Relay,
+    source: _source.Location | None,
+    tables: _source.Tables,
+    kafka: _source.Properties,
+    timeout: float | None,
+) -> dict[int, NDArray[Any]]:
+    extension = _source.extension()
+    timeout = relay.timeout if timeout is None else _convert.seconds(timeout)
+    sinks = relay.sinks
+    if source is None:
+        source = next(iter(sinks))
+    is_name = isinstance(source, str) and source in sinks
+    plain = _source.plain(sinks[str(source)] if is_name else source, tables, kafka)
+    writers = (
+        [str(source)]
+        if is_name
+        else [
+            name for name in sinks if extension.same_destination(plain[0], os.fsencode(sinks[name]))
+        ]
+    )
+    relay.flush("delivered", sinks=writers or None, timeout=timeout)
+    start_step = -1 if relay.start_step is None else relay.start_step
+    found = extension.find_stale(
+        plain, relay.run, start_step, relay.start_run or 0, -1, relay.hosts, timeout
+    )
+    return {id_: np.frombuffer(keys, f"i{key_bytes}") for id_, key_bytes, keys in found}

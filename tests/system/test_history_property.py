@@ -1,0 +1,202 @@
+"""Random pushes, deletes, restores, compactions and kills, against a plain dictionary.
+
+SEEDS=200 plays more than the usual few, and FIRST_SEED others.
+"""
+
+import contextlib
+import os
+import random
+
+import numpy as np
+import pytest
+
+import steprelay
+from support.broker import new_topic
+from support.daemon import PATIENCE, cli
+from support.restores import WIDTHS, Checkpoint, Model, connect, directory_sink, location_of
+
+KEYS = 60
+MOVES = 70
+
+
+def seeds(usual):
+    first = int(os.environ.get("FIRST_SEED", "0"))
+    return range(first, first + int(os.environ.get("SEEDS", usual)))
+
+
+class Replica:
+    def __init__(self, source, model=None, **start):
+        self.source = source
+        self.model = model.copy() if model else Model()
+        self.start = start
+        self.reader = None
+        self.story = [f"{source} from {start}"]
+
+    def read(self, count=None):
+        self.reader = self.reader or steprelay.follow(
+            self.source, wait=False, timeout=PATIENCE, **self.start
+        )
+        while count != 0 and (update := next(self.reader, None)):
+            self.story.append(f"{update.run % 100000}:{update.kind}{update.step}")
+            self.model.apply(update)
+            self.start = {"position": update.position}
+            count = count and count - 1
+        if count != 0:
+            self.close()
+
+    def close(self):
+        """The next read resumes from the saved position."""
+        if self.reader:
+            self.reader.close()
+        self.reader = None
+
+
+class Game:
+    def __init__(self, daemon, sinks, seed):
+        self.daemon = daemon
+        self.sinks = sinks
+        self.random = random.Random(seed)
+        self.model = Model()
+        self.step = 0
+        self.pending = set()
+        self.paused = set()
+        self.checkpoints = [Checkpoint(None, 0, Model())]
+        self.relay = connect(daemon, 0)
+        assert self.relay.stale_keys() == {}
+        self.relay.flush("delivered")
+        self.replicas = [Replica(location_of(sink)) for sink in sinks.values()]
+
+    def close(self):
+        self.relay.close()
+        for replica in self.replicas:
+            replica.close()
+
+    def values(self, count):
+        return [float(self.random.randrange(1, 1 << 20)) for _ in range(count)]
+
+    def train(self):
+        self.step += self.random.choice([1, 1, 1, 3])
+        for _ in range(self.random.randrange(5)):
+            place = (self.random.choice(list(WIDTHS)), self.random.randrange(KEYS))
+            self.pending.add(place)
+            self.model.rows[place] = self.values(WIDTHS[place[0]])
+            if self.random.random() < 0.2:
+                del self.model.rows[place]
+        self.model.tensors = {id_: self.values(2) for id_ in range(2)}
+        self.relay.push_sparse(self.step, self.model.tables(self.pending))
+        self.pending = set()
+        tensors = self.model.tensors.items()
+        self.relay.push_dense(self.step, [steprelay.Tensor(i, np.float32(v)) for i, v in tensors])
+
+    def deliver(self):
+        self.resume()
+        self.relay.flush("delivered")
+
+    def save(self):
+        self.train()
+        self.deliver()
+        self.checkpoints.append(Checkpoint(self.relay.run, self.step, self.model.copy()))
+
+    def restore(self):
+        saved = self.random.choice(self.random.choice([self.checkpoints, self.checkpoints[-2:]]))
+        start_run = self.random.choice([saved.run, None])
+        self.relay.close()
+        self.relay = connect(self.daemon, saved.step, start_run=start_run)
+        self.model, self.step = saved.model.copy(), saved.step
+        source = self.random.choice(list(self.sinks))
+        self.resume({source})
+        stale = self.relay.stale_keys(source)
+        self.pending = {(id_, key) for id_, keys in stale.items() for key in keys.tolist()}
+        print(f"  run {self.relay.run} from {saved[:2]}, {start_run=}: {source} gave", stale)
+        if self.random.random() < 0.25:
+            self.restore()
+
+    def compact(self):
+        path = self.random.choice([sink["path"] for sink in self.sinks.values() if "path" in sink])
+        through = self.random.randrange(self.step + 2)
+        print(" ", path, through)
+        cli("compact", path, "--through", through)
+
+    def kill(self):
+        self.daemon.kill()
+        self.daemon.start()
+
+    def pause(self):
+        name = self.random.choice(list(self.sinks))
+        self.daemon.cli("sink", "pause", "ctr", name)
+        self.paused.add(name)
+
+    def resume(self, names=None):
+        for name in sorted(self.paused & (names or self.paused)):
+            self.daemon.cli("sink", "resume", "ctr", name)
+            self.paused.remove(name)
+
+    def read(self):
+        self.random.choice(self.replicas).read(self.random.randrange(1, 12))
+
+    def reopen(self):
+        self.random.choice(self.replicas).close()
+
+    def add_replica(self):
+        source = location_of(self.random.choice(list(self.sinks.values())))
+        saved = self.random.choice(self.checkpoints)
+        start = {"after_step": saved.step, "after_run": self.random.choice([saved.run, None])}
+        self.replicas.append(Replica(source, saved.model, **(start if saved.run else {})))
+
+    def compare(self):
+        self.train()
+        self.deliver()
+        fresh = [Replica(location_of(sink)) for sink in self.sinks.values()]
+        for replica in self.replicas + fresh:
+            replica.close()
+            replica.read()
+            assert vars(replica.model) == vars(self.model), " ".join(replica.story)
+
+    def play(self):
+        weights = {
+            self.train: 30,
+            self.save: 10,
+            self.restore: 8,
+            self.compact: 6,
+            self.kill: 2,
+            self.pause: 2,
+            self.read: 15,
+            self.reopen: 3,
+            self.add_replica: 4,
+            self.compare: 1,
+        }
+        for move in self.random.choices(list(weights), weights.values(), k=MOVES):
+            print(move.__name__, "at step", self.step)
+            move()
+        self.compare()
+
+
+def play(make_daemon, sinks, seed):
+    with contextlib.closing(Game(make_daemon(sinks=sinks).start(), sinks, seed)) as game:
+        game.play()
+
+
+EASYREC = {"format": "easyrec", "deletes": "zero_rows"}
+SAFETENSORS = {"format": "safetensors"}
+
+
+@pytest.mark.parametrize("seed", seeds(6))
+def test_replicas_of_directories_end_equal_to_the_trainer(make_daemon, tmp_path, seed):
+    sinks = {
+        "easyrec": directory_sink(tmp_path / "easyrec", **EASYREC),
+        "safetensors": directory_sink(tmp_path / "safetensors", **SAFETENSORS),
+    }
+    sinks[list(sinks)[seed % 2]]["compact"] = {"keep_last": 2}
+    play(make_daemon, sinks, seed)
+
+
+@pytest.mark.parametrize("seed", seeds(2))
+def test_replicas_of_a_topic_and_a_directory_end_equal_to_the_trainer(
+    make_daemon, broker, tmp_path, seed
+):
+    formats = [EASYREC, SAFETENSORS]
+    sinks = {
+        "topic": broker.sink(new_topic(), **formats[seed % 2]),
+        "directory": directory_sink(tmp_path / "updates", **formats[1 - seed % 2]),
+    }
+    play(make_daemon, sinks, seed)
