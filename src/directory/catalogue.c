@@ -40,31 +40,47 @@ bool catalogue_is_overtaken(const struct catalogue *catalogue, uint64_t run, int
     return false;
 }
 
-static void add_link(struct survey *survey, struct link link)
+/* Notes how far its run got. Returns whether it belongs in the chain. */
+static bool admit(struct survey *survey, struct link *link)
 {
     struct catalogue *catalogue = survey->catalogue;
-    struct catalogue_run *run = find_run(catalogue, link.position.run);
+    struct catalogue_run *run = find_run(catalogue, link->position.run);
     int64_t *reached = run ? &run->reached_step : &catalogue->foreign_step;
-    if ((run || link.position.run == 0) && link.type != LINK_UNFLAGGED && link.last_step > *reached)
-        *reached = link.last_step;
-    if (!position_before(survey->options->after, link.position))
-        return;
-    if (!position_before(survey->options->after, link_beginning(&link)))
-        link.gap = (struct gap){0};
-    links_add(&catalogue->chain, &link);
+    if ((run || link->position.run == 0) && link->type != LINK_UNFLAGGED &&
+        link->last_step > *reached)
+        *reached = link->last_step;
+    if (!position_before(survey->options->after, link_beginning(link)))
+        link->gap = (struct gap){0};
+    return position_before(survey->options->after, link->position);
 }
 
-/* A frame that a record names is about to go, or to be replaced by a fold. */
-static void add_frames(struct survey *survey)
+static void add_link(struct survey *survey, struct link link)
+{
+    if (admit(survey, &link))
+        links_add(&survey->catalogue->chain, &link);
+}
+
+/* A frame that a record names is about to go, or to be replaced by a fold. The frames are most of
+ * the chain, so their list becomes it. */
+static void take_frames(struct survey *survey)
 {
     const struct records *records = &survey->catalogue->records;
-    for (size_t i = 0; i < survey->frames.count; i++) {
-        const struct link *frame = &survey->frames.items[i];
+    struct links *chain = &survey->catalogue->chain;
+    struct links frames = survey->frames;
+    size_t count = 0;
+    for (size_t i = 0; i < frames.count; i++) {
+        struct link *frame = &frames.items[i];
         if (!links_find(&records->set_aside, frame->position) &&
             !links_find(&records->folded, frame->position) &&
-            !links_find(&records->folds, frame->position))
-            add_link(survey, *frame);
+            !links_find(&records->folds, frame->position) && admit(survey, frame))
+            frames.items[count++] = *frame;
     }
+    frames.count = count;
+    for (size_t i = 0; i < chain->count; i++)
+        links_add(&frames, &chain->items[i]);
+    links_free(chain);
+    *chain = frames;
+    survey->frames = (struct links){0};
 }
 
 static enum link_type judge_fold(const struct survey *survey, const struct link *fold)
@@ -155,12 +171,14 @@ static bool look(struct survey *survey, struct error *error)
     links_sort(&survey->frames);
     for (size_t i = 0; i < catalogue->run_count; i++)
         add_link(survey, link_of_manifest(&catalogue->runs[i].announcement));
-    add_frames(survey);
     add_records(survey);
-    if (mark_holes(&catalogue->chain, options->after) && options->with_gone) {
+    take_frames(survey);
+    /* Listing the manifests also makes a mount forget that it did not find one. */
+    if ((mark_holes(&catalogue->chain, options->after) || catalogue->has_undescribed) &&
+        options->with_gone) {
         if (!survey_gone(survey, error))
             return false;
-        add_frames(survey);
+        take_frames(survey);
         (void)mark_holes(&catalogue->chain, options->after);
     }
     if (!options->with_set_aside)

@@ -52,7 +52,7 @@ static bool visit_run(const char *file, void *context, struct error *error)
     if (!found || manifest.run.number != run)
         return true;
     add_run(survey->catalogue, &manifest, is_clear);
-    if (manifest.run.start_step != NO_STEP && manifest.run.start_step < survey->lowest_start)
+    if (is_clear && manifest.run.start_step != NO_STEP && manifest.run.start_step < survey->lowest_start)
         survey->lowest_start = manifest.run.start_step;
     return true;
 }
@@ -149,6 +149,15 @@ static bool read_strands(struct survey *survey, const struct frame_listing *list
     return true;
 }
 
+/* NFS trusts what it has cached of a folder's names for up to a minute, unless it is opened. */
+static void forget_cached_names(const char *path)
+{
+    struct file folder;
+    struct error ignored; /* reading from it fails in turn */
+    if (directory_open(&folder, path, &ignored))
+        file_abandon(&folder);
+}
+
 bool survey_top(struct survey *survey, struct error *error)
 {
     struct catalogue *catalogue = survey->catalogue;
@@ -156,6 +165,7 @@ bool survey_top(struct survey *survey, struct error *error)
     if (!layout_list_strands(catalogue->layout.top, &survey->top, error))
         return error->os_code == ENOENT;
     catalogue->exists = true;
+    forget_cached_names(catalogue->layout.manifests);
     return (directory_list(catalogue->layout.runs, visit_run, survey, error) ||
             error->os_code == ENOENT) &&
            read_strands(survey, &survey->top, false, error);
@@ -171,7 +181,6 @@ bool survey_gone(struct survey *survey, struct error *error)
         if (!frame_listing_has(&survey->top, &listing.frames[i].name))
             listing.frames[count++] = listing.frames[i];
     listing.count = count;
-    survey->frames.count = 0;
     listed = listed && read_strands(survey, &listing, true, error);
     frame_listing_free(&listing);
     return listed;

@@ -157,7 +157,7 @@ def test_two_compactions_a_sink_restores_and_readers_all_at_once(start):
         assert [compaction.result() for compaction in compactions] == [None] * 2
     assert Replica().catch_up(top) == trainer.state
     assert not daemon.events("compaction_failed")
-    assert daemon.sink()["failures"] == 0
+    assert not daemon.events("sink_failed")
 
 
 def test_the_sink_keeps_the_last_steps_and_resumes_after_a_fold(start):
