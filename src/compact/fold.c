@@ -21,7 +21,7 @@ bool fold_begin(struct fold *fold, const struct catalogue *catalogue, struct dir
     *fold = (struct fold){.catalogue = catalogue,
                           .lock = lock,
                           .number = max_u64(clock_wall(), catalogue->records.fold_number + 1),
-                          .writer = {on_write, fold}};
+                          .writer = {.wrote = on_write, .context = fold}};
     return directory_make_in(catalogue->layout.top, LAYOUT_STAGING, error);
 }
 

@@ -88,7 +88,9 @@ bool catalogue_open_frame(const struct catalogue *catalogue, const struct link *
     } else if (link->is_fold && catalogue->records.fold_is_pending) {
         where.staged_as = catalogue->records.fold_number;
     }
-    if (!open_file(layout, &where, link->aside_by == 0, &frame->file, error) ||
+    /* A fold leaves the staging folder only once it is whole at the top, and its flag follows. */
+    bool needs_flag = link->aside_by == 0 && where.staged_as == 0;
+    if (!open_file(layout, &where, needs_flag, &frame->file, error) ||
         !file_size(&frame->file, &frame->size, error) ||
         !read_manifest(layout, &where, frame, error))
         return false;

@@ -3,13 +3,17 @@
 import os
 import re
 import shutil
+import signal
+import subprocess
 
 import pytest
 
-from faults.rig.inject import ALL_CRASH_POINTS, crash_at, fail, read_trace, trace_to
+from faults.rig.inject import ALL_CRASH_POINTS, FAULT_CLI, crash_at, fail, read_trace, trace_to
 from faults.rig.scale import LONG
-from support.daemon import cli, eventually
-from support.folding import Replica, Trainer, compact, names, replay_plainly
+from support.daemon import PATIENCE, cli, eventually
+from support.folding import Replica, Trainer, compact, follow, names, replay_plainly
+
+pytest_plugins = ["faults.mounts"]
 
 POINTS = [point for point in ALL_CRASH_POINTS if point.startswith("fold.")]
 WITHOUT_RENAME = ["fold.before_copy", "fold.after_copy"]
@@ -33,13 +37,11 @@ class History:
     def reset(self):
         shutil.rmtree(self.top)
         shutil.copytree(self.copy, self.top)
-        os.sync()
 
-    def fold_in_the_sink(self, keep_last=1):
-        self.relay.sinks["archive"].pop("compact", None)
-        if keep_last:
-            self.relay.sinks["archive"]["compact"] = {"keep_last": keep_last}
-        return self.relay
+    def compact(self, faults):
+        command = [FAULT_CLI, "compact", self.top, "--through=6"]
+        options = {"capture_output": True, "text": True, "timeout": PATIENCE}
+        return subprocess.run(command, env=os.environ | faults, check=False, **options)
 
     def faults_at(self, point, has_rename=True):
         no_rename = fail("rename", self.top, "EOPNOTSUPP", count=0)
@@ -70,14 +72,14 @@ def test_a_kill_at_each_point_is_finished_or_undone(make_relay, tally, has_renam
         if has_rename and point in WITHOUT_RENAME:
             continue
         history.reset()
-        history.fold_in_the_sink().spawn(history.faults_at(point, has_rename)).await_killed()
+        assert history.compact(history.faults_at(point, has_rename)).returncode == -signal.SIGKILL
         history.check(plainly=has_rename)
         if (number + has_rename) % 2:
             compact(history.top, 0)
         else:
-            relay = history.fold_in_the_sink(None).start()
-            eventually(lambda relay=relay: relay.sink()["destination_run"])
-            relay.stop()
+            history.relay.start()
+            eventually(lambda: history.relay.sink()["destination_run"])
+            history.relay.stop()
         undone = point in ("fold.in_stage", "fold.before_commit")
         history.check_settled(untouched if undone else FOLDED)
         tally["kills"] += 1
@@ -87,11 +89,13 @@ def test_a_kill_at_each_point_is_finished_or_undone(make_relay, tally, has_renam
 def test_a_power_cut_at_each_point(make_disk, make_relay, tally, has_rename):
     disk = make_disk("sink", 64)
     history = History(make_relay(archive=disk.path / "archive"))
+    history.relay.sinks["archive"]["compact"] = {"keep_last": 1}
     for point in POINTS:
         if has_rename and point in WITHOUT_RENAME:
             continue
         history.reset()
-        history.fold_in_the_sink().spawn(history.faults_at(point, has_rename)).await_killed()
+        subprocess.run(["sync", "--file-system", disk.path], check=True)
+        history.relay.spawn(history.faults_at(point, has_rename)).await_killed()
         disk.cut_power()
         disk.restore_power()
         history.check(plainly=has_rename)
@@ -126,26 +130,39 @@ def test_a_kill_while_a_restore_lowers_a_fold(make_relay, tally):
     cli("verify", relay.archive)
 
 
-def test_a_failed_file_call_loses_nothing(make_relay, tmp_path, tally):
+@pytest.mark.parametrize("error", ["EIO", "ENOSPC"] if LONG else ["EIO"])
+def test_a_failed_file_call_loses_nothing(make_relay, tmp_path, tally, error):
     """The short mode fails the last call of each sort: a kind of call on a kind of file."""
     history = History(make_relay())
-    relay = history.fold_in_the_sink()
-    relay.start(trace_to(tmp_path / "trace"))
-    eventually(lambda: relay.events("compacted"))
-    relay.stop()
-    calls = [call for call in read_trace(tmp_path / "trace") if call.path.startswith(str(history.top))]
-    changing = ("write", "sync", "dirsync", "unlink", "rename", "read")
+    assert history.compact(trace_to(tmp_path / "trace")).returncode == 0
+    top = str(history.top)
+    calls = [call for call in read_trace(tmp_path / "trace") if call.path.startswith(top)]
     sorts = {
         nth if LONG else (call.kind, re.sub(r"\d+|sparse|dense", "", call.path)): nth
         for nth, call in enumerate(calls, 1)
-        if LONG or call.kind in changing
+        if LONG or call.kind not in ("close", "stat", "open")
     }
     for nth in sorts.values():
         history.reset()
-        trace = tmp_path / f"trace{nth}"
-        relay.start(fail("any", history.top, nth=nth) | trace_to(trace))
-        eventually(lambda trace=trace: any(call.faulted for call in read_trace(trace)))
+        done = history.compact(fail("any", top, error, nth))
+        assert done.returncode == 0 or (done.returncode == 1 and top in done.stderr), done.stderr
+        history.check()
         compact(history.top, 6)
-        relay.stop()
         history.check_settled(FOLDED)
         tally["failed calls"] += 1
+
+
+def test_a_reader_behind_a_mount_that_caches_names_and_attributes(mounts, make_relay):
+    mount = mounts.fuse().mount("-o", "entry_timeout=0.3,attr_timeout=0.3,negative_timeout=0.3")
+    relay = make_relay(archive=mount.backing / "archive").start()
+    replica = Replica()
+    with Trainer(relay) as trainer, follow(mount.path / "archive", wait=True) as reader:
+        for _ in range(3):
+            trainer.train(3)
+            replica.apply(next(reader))
+            compact(relay.archive, trainer.step - 1)
+            trainer.restore(trainer.step - 2).train(1)
+        while (update := next(reader)).run != trainer.relay.run or update.kind != "dense":
+            replica.apply(update)
+        replica.apply(update)
+    assert replica.state == trainer.state

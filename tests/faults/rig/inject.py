@@ -8,6 +8,7 @@ from typing import NamedTuple
 from support.daemon import BUILD, ROOT
 
 FAULT_DAEMON = BUILD / "faults" / "steprelayd"
+FAULT_CLI = BUILD / "faults" / "steprelay"
 ALL_CRASH_POINTS = sorted(
     name
     for source in ROOT.glob("src/*/*.c")
