@@ -52,7 +52,8 @@ static bool visit_run(const char *file, void *context, struct error *error)
     if (!found || manifest.run.number != run)
         return true;
     add_run(survey->catalogue, &manifest, is_clear);
-    if (is_clear && manifest.run.start_step != NO_STEP && manifest.run.start_step < survey->lowest_start)
+    if (is_clear && manifest.run.start_step != NO_STEP &&
+        manifest.run.start_step < survey->lowest_start)
         survey->lowest_start = manifest.run.start_step;
     return true;
 }
