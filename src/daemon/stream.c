@@ -326,6 +326,7 @@ struct welcome stream_terms(const struct stream *stream)
         .run = stream->accepted.run.number,
         .max_update_bytes = min_u64(stream->daemon->config->limits.max_update_bytes, limits.quota),
         .formats = limits.formats,
+        .silent_start_step = stream->status.joins.silent_start_step,
     };
 }
 

@@ -7,7 +7,6 @@
 #include "daemon/admission.h"
 #include "daemon/flush.h"
 #include "daemon/intake.h"
-#include "daemon/roster.h"
 
 #define QUEUE_MAX_BYTES MIB
 
@@ -225,18 +224,8 @@ bool trainer_greet(struct connection *connection, struct scanner body, struct er
         connection_end(connection);
         return true;
     }
-    struct stream *stream = roster_find(daemon, hello.stream);
-    /* Access comes first, so that a stranger cannot use up the streams that patterns may open. */
-    const struct stream_config *config = config_find_stream(daemon->config, hello.stream);
-    if (!config)
-        return roster_refuse_unknown(daemon, &connection->peer, hello.stream, error);
-    bool admitted = peer_may_write(&connection->peer, config, hello.stream, error) &&
-                    (stream = roster_admit(daemon, hello.stream, error));
-    if (stream) {
-        connection->refusal_counts = stream->totals.refusals;
-        connection->stream_name = stream->name;
-    }
-    if (!admitted)
+    struct stream *stream = connection_enter_stream(connection, hello.stream, error);
+    if (!stream)
         return false;
 
     struct trainer *trainer = alloc_zeroed(1, sizeof *trainer);

@@ -190,6 +190,7 @@ void joiner_get_status(const struct joiner *joiner, struct join_status *status)
 {
     const struct memory *memory = &joiner->writer->memory;
     status->run = memory->run.number;
+    status->silent_start_step = memory->silent_start_step;
     status->totals = joiner->totals;
     text_copy(status->end_cause, sizeof status->end_cause, memory->end_cause);
     for (size_t kind = 0; kind < KIND_COUNT; kind++) {

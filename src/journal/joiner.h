@@ -18,6 +18,7 @@ struct join_status {
     uint64_t run;
     struct steps last_step;    /* of its whole updates */
     struct steps waiting_from; /* the lowest that waits */
+    int64_t silent_start_step; /* as in struct memory */
     char end_cause[ERROR_TEXT_BYTES];
     struct join_totals totals; /* since the daemon started */
 };

@@ -8,7 +8,8 @@
 
 void memory_init(struct memory *memory)
 {
-    *memory = (struct memory){.run.start_step = NO_STEP, .placement = UNSHARDED};
+    *memory = (struct memory){
+        .run.start_step = NO_STEP, .placement = UNSHARDED, .silent_start_step = NO_STEP};
     rules_reset(&memory->rules, NO_STEP);
 }
 
@@ -43,6 +44,17 @@ static void place_ranks(struct memory *memory, const struct placement *placement
         memory->rank_steps[rank] = no_steps;
 }
 
+static void note_silence(struct memory *memory)
+{
+    int64_t start_step = memory->run.start_step;
+    int64_t *lowest = &memory->silent_start_step;
+    if (memory->has_rows)
+        *lowest = NO_STEP;
+    else if (start_step != NO_STEP && (*lowest == NO_STEP || start_step < *lowest))
+        *lowest = start_step;
+    memory->has_rows = false;
+}
+
 void memory_begin_run(struct memory *memory, const struct run *run,
                       const struct placement *placement)
 {
@@ -50,6 +62,7 @@ void memory_begin_run(struct memory *memory, const struct run *run,
         return;
     if (memory->run.number != 0)
         note_past_run(memory, (struct past_run){memory->run, rules_newest_step(&memory->rules)});
+    note_silence(memory);
     memory->run = *run;
     memory->client_count = 0;
     memory->end_cause[0] = '\0';
@@ -118,8 +131,9 @@ bool memory_check_piece(struct memory *memory, const struct placement *placement
            (!piece_waits(placement, update) || assembly_check(&memory->assembly, &arrival, error));
 }
 
-static void note_whole(struct memory *memory, enum update_kind kind, int64_t step)
+static void note_whole(struct memory *memory, enum update_kind kind, int64_t step, uint64_t bytes)
 {
+    memory->has_rows |= kind == KIND_SPARSE && bytes > 0;
     if (step > memory->rules.last_step[kind])
         memory->rules.last_step[kind] = step;
 }
@@ -138,7 +152,7 @@ bool memory_add_piece(struct memory *memory, const struct piece *piece, const st
     if (memory->end_cause[0])
         return true; /* it was on its way when the run ended */
     if (!piece_waits(&piece->placement, update))
-        note_whole(memory, update->kind, update->step);
+        note_whole(memory, update->kind, update->step, arrival.bytes);
     else if (!assembly_add(&memory->assembly, &arrival, position, error))
         alloc_checked(NULL);
     return true;
@@ -146,8 +160,9 @@ bool memory_add_piece(struct memory *memory, const struct piece *piece, const st
 
 void memory_note_join(struct memory *memory, enum update_kind kind, int64_t step)
 {
+    const struct assembled *update = assembly_find(&memory->assembly, kind, step);
+    note_whole(memory, kind, step, update ? update->bytes : 0);
     assembly_remove(&memory->assembly, kind, step);
-    note_whole(memory, kind, step);
 }
 
 struct rules memory_rules_for(const struct memory *memory, uint32_t rank)
@@ -216,6 +231,8 @@ static void encode_ranks(const struct memory *memory, struct bytes *out)
 {
     uint32_t count = 0;
     placement_encode(&memory->placement, out);
+    bytes_put_u8(out, memory->has_rows);
+    bytes_put_i64(out, memory->silent_start_step);
     bytes_put_text(out, memory->end_cause);
     for (uint32_t rank = 0; rank < memory->assembly.world_size; rank++)
         count += has_pushed(memory, rank);
@@ -237,8 +254,12 @@ static void decode_ranks(struct scanner *in, struct memory *memory)
     place_ranks(memory, &placement);
     if (is_version_1) {
         memcpy(memory->rank_steps[0].of, memory->rules.last_step, sizeof(struct steps));
+        memory->has_rows = memory->rules.last_step[KIND_SPARSE] != NO_STEP;
+        memory->silent_start_step = NO_STEP;
         return;
     }
+    memory->has_rows = scan_u8(in) != 0;
+    memory->silent_start_step = scan_i64(in);
     scan_text(in, memory->end_cause, sizeof memory->end_cause);
     for (uint32_t left = scan_u32(in); left > 0 && !in->failed; left--) {
         uint32_t rank = scan_u32(in);

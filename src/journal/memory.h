@@ -37,6 +37,10 @@ struct memory {
     uint64_t pushed_at;         /* of the newest piece */
     struct past_run *past_runs; /* those before `run`, the oldest first */
     uint32_t past_run_count;
+    bool has_rows; /* a sparse update of this run that is not empty is whole */
+    /* The lowest start_step of the earlier runs since the last that had rows, or NO_STEP. Such a
+     * run sets a directory's frames aside, yet may leave no trace in a topic. */
+    int64_t silent_start_step;
     uint64_t sequence; /* of the record replayed last */
 };
 

@@ -244,3 +244,15 @@ def test_a_new_run_ends_the_old_ones_incomplete_steps(daemon, world_size):
     }
     assert "gap" not in manifest(daemon.archive, "sparse_update_2")
     assert stream_status(daemon)["waiting_updates"] == 0
+
+
+def test_a_run_that_published_no_rows_is_remembered_for_the_repair(daemon):
+    def begin(start_step, pushing_ranks):
+        with job(daemon, 2, run=100 + next(runs), start_step=start_step) as relays:
+            for relay in relays[:pushing_ranks]:
+                push(relay, [start_step + 1])
+            crash(daemon)
+            return relays[0]._silent_start_step
+
+    runs = iter(range(9))
+    assert [begin(9, 2), begin(5, 1), begin(7, 0), begin(10, 2), begin(11, 0)] == [-1, -1, 5, 5, -1]
