@@ -43,9 +43,9 @@ json_object *json_add_array(json_object *object, const char *key)
 
 json_object *json_append_object(json_object *array)
 {
-    json_object *object = json_create();
-    json_object_array_add(array, object);
-    return object;
+    json_object *item = json_create();
+    json_object_array_add(array, item);
+    return item;
 }
 
 void json_add_null(json_object *object, const char *key)

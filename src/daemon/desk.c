@@ -173,6 +173,7 @@ static struct vault *vault_for_config(struct desk *desk, struct error *error)
     if (!vault || (hangs(vault) && strcmp(vault->config.path, config->path) != 0)) {
         vault = alloc_zeroed(1, sizeof *vault);
         vault->desk = desk;
+        vault->former = desk->vault;
         if (!worker_start(&vault->worker, desk->stream->daemon->loop, "keep_best", error)) {
             free(vault);
             return NULL;
@@ -269,7 +270,8 @@ bool vaults_are_busy(const struct daemon *daemon)
 {
     const struct desk *desk;
     TAILQ_FOREACH(desk, &daemon->desks, link)
-        if (desk->vault && desk->vault->worker.unfinished > 0)
-            return true;
+        for (const struct vault *vault = desk->vault; vault; vault = vault->former)
+            if (vault->worker.unfinished > 0)
+                return true;
     return false;
 }

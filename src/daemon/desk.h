@@ -10,6 +10,7 @@
 struct vault {
     struct job tidying;
     struct desk *desk;
+    struct vault *former; /* one that hung on an earlier path */
     struct worker worker;
     struct keeper *keeper;          /* the worker's while it has a job */
     struct keep_best_config config; /* as the keeper has it */

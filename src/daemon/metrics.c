@@ -256,8 +256,7 @@ static void put_results(const struct page *page, const struct gradebook_status *
 
 static void write_evaluations(struct page *page, const struct daemon *daemon)
 {
-    desk_metric("eval_reports_total", "counter", "Reports, by what came of them.")
-    {
+    desk_metric("eval_reports_total", "counter", "Reports, by what came of them.") {
         put_labelled(page, "outcome", "counted", (double)desk->status.counted);
         put_labelled(page, "outcome", "repeated", (double)desk->status.repeated);
         put_labelled(page, "outcome", "late", (double)desk->status.late);
@@ -268,8 +267,7 @@ static void write_evaluations(struct page *page, const struct daemon *daemon)
         put_count(page, desk->status.open_count);
     desk_metric("eval_failing", "gauge", "1 if the evaluations' files last failed.")
         put_count(page, desk->error.kind != ERROR_NONE);
-    desk_metric("eval_step", "gauge", "The step of the evaluation that was finished last.")
-    {
+    desk_metric("eval_step", "gauge", "The step of the evaluation that was finished last.") {
         if (desk->status.has_latest)
             put(page, (double)desk->status.latest.key.step);
     }
@@ -293,25 +291,21 @@ static json_object *of_best(const struct vault *vault, const char *key)
 static void write_checkpoints(struct page *page, const struct daemon *daemon)
 {
     struct error cause;
-    vault_metric("best_offers_total", "counter", "Offers of checkpoints, by what came of them.")
-    {
+    vault_metric("best_offers_total", "counter", "Offers of checkpoints, by what came of them.") {
         put_labelled(page, "outcome", "kept", (double)vault->desk->kept);
         put_labelled(page, "outcome", "declined", (double)vault->desk->declined);
     }
     vault_metric("best_failing", "gauge", "1 if keep_best.path hangs, or last failed.")
         put_count(page, !vault_is_sound(vault, &cause));
-    vault_metric("best_checkpoints", "gauge", "Checkpoints in keep_best.path.")
-    {
+    vault_metric("best_checkpoints", "gauge", "Checkpoints in keep_best.path.") {
         if (vault->ranking)
             put_count(page, json_object_array_length(kept_checkpoints(vault)));
     }
-    vault_metric("best_step", "gauge", "The step of the best checkpoint.")
-    {
+    vault_metric("best_step", "gauge", "The step of the best checkpoint.") {
         if (of_best(vault, "value"))
             put(page, json_object_get_double(of_best(vault, "step")));
     }
-    vault_metric("best_value", "gauge", "The best checkpoint's value of keep_best.metric.")
-    {
+    vault_metric("best_value", "gauge", "The best checkpoint's value of keep_best.metric.") {
         if (of_best(vault, "value"))
             put_labelled(page, "metric",
                          json_object_get_string(json_object_object_get(vault->ranking, "metric")),

@@ -170,6 +170,11 @@ static size_t index_of(const struct metric_set *set, const char *name)
     return metric ? (size_t)(metric - set->items) : set->count;
 }
 
+static long double sum_at(const struct evaluation *evaluation, size_t index)
+{
+    return (long double)evaluation->sums.items[index].value + evaluation->remainders[index];
+}
+
 bool evaluation_add(struct evaluation *evaluation, const struct report *report, int memfd,
                     struct error *error)
 {
@@ -184,7 +189,9 @@ bool evaluation_add(struct evaluation *evaluation, const struct report *report, 
         if (index == sums->count &&
             (!check_room(evaluation, 1, 0, error) || !metric_add(sums, metric->name, 0, error)))
             return false;
-        sums->items[index].value += metric->value * report->weight;
+        long double sum = sum_at(evaluation, index) + (long double)metric->value * report->weight;
+        sums->items[index].value = (double)sum;
+        evaluation->remainders[index] = (double)(sum - (double)sum);
         evaluation->weights[index] += report->weight;
     }
     uint64_t offset = 0;
@@ -223,7 +230,7 @@ void evaluation_conclude(struct evaluation *evaluation, struct result *result)
     result->examples = 0;
     result->metrics = evaluation->sums;
     for (uint32_t i = 0; i < result->metrics.count; i++)
-        result->metrics.items[i].value /= evaluation->weights[i];
+        result->metrics.items[i].value = (double)(sum_at(evaluation, i) / evaluation->weights[i]);
     for (uint32_t i = 0; i < evaluation->tally_count; i++) {
         result->examples = max_u64(result->examples, evaluation->tallies[i].examples);
         add_computed(evaluation, &evaluation->tallies[i], &result->metrics);
@@ -249,8 +256,10 @@ void evaluation_put(struct bytes *out, struct evaluation *evaluation)
     for (uint64_t i = 0; i < evaluation_reports(evaluation); i++)
         bytes_put_u64(out, id_at(evaluation, i));
     metrics_put(out, &evaluation->sums);
-    for (uint32_t i = 0; i < evaluation->sums.count; i++)
+    for (uint32_t i = 0; i < evaluation->sums.count; i++) {
+        bytes_put_f64(out, evaluation->remainders[i]);
         bytes_put_f64(out, evaluation->weights[i]);
+    }
     bytes_put_u32(out, evaluation->tally_count);
     for (uint32_t i = 0; i < evaluation->tally_count; i++)
         tally_put(out, &evaluation->tallies[i]);
@@ -261,8 +270,10 @@ bool evaluation_scan(struct scanner in, struct evaluation *evaluation, struct er
     for (uint32_t left = scan_u32(&in); left > 0 && !in.failed; left--)
         note_id(evaluation, scan_u64(&in));
     bool whole = metrics_scan(&in, &evaluation->sums, error);
-    for (uint32_t i = 0; i < evaluation->sums.count; i++)
+    for (uint32_t i = 0; i < evaluation->sums.count; i++) {
+        evaluation->remainders[i] = scan_f64(&in);
         evaluation->weights[i] = scan_f64(&in);
+    }
     uint32_t count = scan_u32(&in);
     if (!whole || count > EVAL_MAX_OUTPUTS || !check_room(evaluation, 0, count, error))
         return failure(error, ERROR_DAMAGED, "its sums are malformed");

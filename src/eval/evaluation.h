@@ -23,8 +23,9 @@ static inline bool step_key_equal(struct step_key a, struct step_key b)
 
 /* Starts zeroed. */
 struct evaluation {
-    struct bytes ids;       /* a hash of each report's id, the oldest first */
-    struct metric_set sums; /* of value times weight */
+    struct bytes ids;                    /* a hash of each report's id, the oldest first */
+    struct metric_set sums;              /* of value times weight */
+    double remainders[EVAL_MAX_METRICS]; /* what they lost to rounding, so that ties stay ties */
     double weights[EVAL_MAX_METRICS];
     uint32_t tally_count;
     struct tally tallies[EVAL_MAX_OUTPUTS];

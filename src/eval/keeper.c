@@ -281,9 +281,9 @@ static bool clear_the_way(struct keeper *keeper, struct error *error)
     bool exists;
     return (keeper->ranking.discard_count == 0 || settle(keeper, error)) &&
            file_exists(keeper->config.path, folder.text, &exists, error) &&
-           (!exists || failure(error, ERROR_INVALID,
-                               "%s/%s exists, but is not in the ranking; move it away",
-                               keeper->config.path, folder.text));
+           (!exists ||
+            failure(error, ERROR_INVALID, "%s/%s exists, but is not in the ranking; move it away",
+                    keeper->config.path, folder.text));
 }
 
 static bool prepare_copy(struct keeper *keeper, struct error *error)
@@ -314,7 +314,7 @@ bool keeper_begin(struct keeper *keeper, const struct offer *offer, struct answe
     bool judged = directory_make(keeper->config.path, error) && lock(keeper, error) &&
                   load(keeper, error) &&
                   judge(keeper, offer->subject.run != 0, &answer->verdict, error) &&
- (answer->verdict != VERDICT_SEND || clear_the_way(keeper, error));
+                  (answer->verdict != VERDICT_SEND || clear_the_way(keeper, error));
     if (judged && answer->verdict == VERDICT_SEND) {
         if (prepare_copy(keeper, error))
             return true;
@@ -338,6 +338,11 @@ static bool commit(struct keeper *keeper, struct error *error)
     size_t place = ranking_place_for(&keeper->ranking, &keeper->config, candidate->value);
     candidate->files = keeper->replica.files;
     candidate->bytes = keeper->replica.bytes;
+    /* A directory with one TensorFlow checkpoint in it, such as a SavedModel, stands for that. */
+    const char *prefix = keeper->replica.prefix;
+    struct error ignored;
+    bool is_inside = keeper->replica.prefixes == 1 && part_path_check(prefix, &ignored);
+    text_copy(candidate->prefix, sizeof candidate->prefix, is_inside ? prefix : candidate->name);
     ranking_add(&keeper->ranking, candidate);
     candidate->metrics = NULL;
     if (!displace_and_settle(keeper, error))

@@ -11,7 +11,7 @@
 enum {
     RANKING_VERSION = 1,
     RANKING_MAX_ITEMS = 16384,
-    KEPT_PATH_BYTES = sizeof(struct folder_name) + NAME_MAX + 1
+    KEPT_PATH_BYTES = sizeof(struct folder_name) + CHECKPOINT_PATH_MAX_BYTES + 1
 };
 
 struct folder_name folder_of(struct step_key key)
@@ -21,9 +21,9 @@ struct folder_name folder_of(struct step_key key)
     return name;
 }
 
-static const char *path_of(const struct ranked *item, char out[KEPT_PATH_BYTES])
+static const char *path_of(struct step_key key, const char *name, char out[KEPT_PATH_BYTES])
 {
-    text_format(out, KEPT_PATH_BYTES, "%s/%s", folder_of(item->key).text, item->name);
+    text_format(out, KEPT_PATH_BYTES, "%s/%s", folder_of(key).text, name);
     return out;
 }
 
@@ -125,11 +125,12 @@ json_object *ranking_to_json(const struct ranking *ranking, const struct keep_be
             json_add_number(object, "value", item->value);
         else
             json_add_null(object, "value");
-        json_add_text(object, "path", path_of(item, path));
+        json_add_text(object, "path", path_of(item->key, item->name, path));
         json_add_count(object, "files", item->files);
         json_add_count(object, "bytes", item->bytes);
         if (!whole)
             continue;
+        json_add_text(object, "prefix", path_of(item->key, item->prefix, path));
         json_add_count(object, "order", item->order);
         json_object_object_add(object, "metrics", json_object_get(item->metrics));
     }
@@ -153,16 +154,24 @@ static bool parse_key(json_object *object, struct step_key *key)
     return step && key->step >= 0 && key->run < RUN_MAX;
 }
 
+/* Gives what follows the checkpoint's folder. */
+static bool parse_path(json_object *text, struct step_key key, char *out, size_t size)
+{
+    const char *path = json_object_get_string(text);
+    const char *rest = path ? text_after(path, folder_of(key).text) : NULL;
+    struct error ignored;
+    return rest && rest[0] == '/' && part_path_check(rest + 1, &ignored) &&
+           text_copy(out, size, rest + 1);
+}
+
 static bool parse_item(json_object *object, struct ranking *ranking)
 {
     struct ranked item = {.metrics = member(object, "metrics", json_type_object)};
-    const char *path = json_object_get_string(member(object, "path", json_type_string));
-    struct error ignored;
-    if (!parse_key(object, &item.key) || !item.metrics || !path)
-        return false;
-    const char *rest = text_after(path, folder_of(item.key).text);
-    if (!rest || rest[0] != '/' || !part_path_check(path, &ignored) ||
-        !text_copy(item.name, sizeof item.name, rest + 1))
+    if (!parse_key(object, &item.key) || !item.metrics ||
+        !parse_path(member(object, "path", json_type_string), item.key, item.name,
+                    sizeof item.name) ||
+        !parse_path(member(object, "prefix", json_type_string), item.key, item.prefix,
+                    sizeof item.prefix))
         return false;
     for (size_t i = 0; i < ranking->count; i++)
         if (step_key_equal(ranking->items[i].key, item.key))
@@ -218,7 +227,7 @@ static void put_field(struct bytes *out, const char *field, const struct ranked 
     char path[KEPT_PATH_BYTES];
     bytes_put(out, field, strlen(field));
     bytes_put(out, ": \"", 3);
-    for (const char *at = path_of(item, path); *at; at++) {
+    for (const char *at = path_of(item->key, item->prefix, path); *at; at++) {
         char escaped[5];
         uint8_t byte = (uint8_t)*at;
         text_format(escaped, sizeof escaped, "\\%03o", byte);

@@ -10,7 +10,8 @@
 struct ranked {
     struct step_key key;
     char name[NAME_MAX + 1];
-    uint64_t order; /* of arrival */
+    char prefix[CHECKPOINT_PATH_MAX_BYTES + 1]; /* what TensorFlow is pointed to */
+    uint64_t order;                             /* of arrival */
     uint64_t files;
     uint64_t bytes;
     json_object *metrics; /* all that it came with, in case the config's metric changes */

@@ -10,6 +10,7 @@
 #include "base/alloc.h"
 #include "base/crash_point.h"
 
+#define INDEX_SUFFIX ".index"
 #define CHUNK_BYTES MIB
 /* So that no one sync takes long, and the copy does not fill the page cache. */
 #define SYNC_INTERVAL_BYTES (64 * MIB)
@@ -36,7 +37,8 @@ bool replica_begin(struct replica *replica, const char *parent, const char *name
                    struct error *error)
 {
     *replica = (struct replica){0};
-    return path_join(replica->folder, parent, name, error) &&            directory_make_in(parent, name, error);
+    return path_join(replica->folder, parent, name, error) &&
+           directory_make_in(parent, name, error);
 }
 
 static bool copy_bytes(const struct file *from, const struct file *to, uint64_t size,
@@ -118,6 +120,8 @@ bool replica_add(struct replica *replica, const struct part *part, int fd, struc
     if (!path_join(directory, replica->folder, part->path, error))
         return false;
     *strrchr(directory, '/') = '\0';
+    if (text_ends_with(part->path, INDEX_SUFFIX) && replica->prefixes++ == 0)
+        text_without_suffix(replica->prefix, sizeof replica->prefix, part->path, INDEX_SUFFIX);
     return sync_behind(replica, directory, error) &&
            copy_file(replica, part->path, fd, watch, error);
 }

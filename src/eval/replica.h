@@ -14,7 +14,9 @@ struct copy_watch {
 
 struct replica {
     char folder[PATH_MAX];
-    char unsynced[PATH_MAX]; /* the directory of the newest files, or "" */
+    char unsynced[PATH_MAX];                    /* the directory of the newest files, or "" */
+    char prefix[CHECKPOINT_PATH_MAX_BYTES + 1]; /* of a file <prefix>.index */
+    uint64_t prefixes;
     uint64_t parts;
     uint64_t files;
     uint64_t bytes;

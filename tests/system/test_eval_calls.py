@@ -109,7 +109,7 @@ def test_an_absent_daemon_is_waited_for_and_a_signal_ends_the_wait(daemon):
         evaluator(daemon, timeout=0.02)
     before = signal.signal(signal.SIGALRM, signal.default_int_handler)
     try:
-        with pytest.raises(KeyboardInterrupt):  # noqa: PT012 (the timer may fire at once)
+        with pytest.raises(KeyboardInterrupt):
             signal.setitimer(signal.ITIMER_REAL, 0.05)
             relay.finish_eval(1, timeout=math.inf)
     finally:

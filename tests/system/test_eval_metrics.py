@@ -112,7 +112,10 @@ def test_classes(relay, classes, as_logits, one_hot):
     labels = random.integers(classes, size=3000)
     logits = random.normal(size=(3000, classes)) + np.eye(classes)[labels]
     chances = softmax(logits, axis=1)
-    outputs, truth = logits if as_logits else chances, np.eye(classes)[labels] if one_hot else labels
+    outputs, truth = (
+        logits if as_logits else chances,
+        np.eye(classes)[labels] if one_hot else labels,
+    )
     expected = {
         "accuracy": sk.accuracy_score(labels, chances.argmax(1)),
         "log_loss": sk.log_loss(labels, chances),
@@ -155,6 +158,14 @@ def test_named_outputs_and_weighted_means(relay):
             "price/mse": 5,
         }
     )
+
+
+def test_the_mean_of_equal_values_is_that_value(relay):
+    step = next(STEPS)
+    values = {str(index): index / 10 for index in range(100)}
+    for weight in (3, 7, 513):
+        relay.report_eval(step, values, weight)
+    assert relay.finish_eval(step) == values
 
 
 @pytest.mark.unsanitized
