@@ -121,9 +121,13 @@ static bool read_once(struct crew *crew, uint32_t host, uint64_t patience, uint6
     return true;
 }
 
-/* One update from each in turn, so that no lane is read far for a rank that is in another. */
+/* One update from each in turn, so that no lane is read far for a rank that is in another. All are
+ * opened first, so that they connect at the same time. */
 static bool read_wanted(struct crew *crew, uint64_t deadline, struct error *error)
 {
+    for (uint32_t host = 0; host < crew->count; host++)
+        if (!tap_open(&crew->members[host].tap, error))
+            return false;
     for (bool more = true; more;) {
         more = false;
         for (uint32_t host = 0; host < crew->count && !crew->is_broken; host++) {

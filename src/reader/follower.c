@@ -97,7 +97,8 @@ static bool is_gap_elsewhere(const struct follower *follower, const struct tap *
  * tells how far that came. The checkpoint is then a later run's, if the other lane has one. */
 static bool picks_in_vain(const struct follower *follower, const struct manifest *run)
 {
-    bool picked = run == picked_by(follower, &follower->whole) || run == picked_by(follower, &follower->first_host);
+    bool picked = run == picked_by(follower, &follower->whole) ||
+                  run == picked_by(follower, &follower->first_host);
     return picked && follower->start.after_run == 0 && run->name.step < follower->start.after_step;
 }
 

@@ -101,7 +101,8 @@ static void pick_run(struct fake_lane *lane, size_t end)
     struct manifest *picked = &lane->lane.picked;
     if (start->after_step == NO_STEP || picked->run.number != 0)
         return;
-    for (size_t i = 0; i < end && (picked->run.number == 0 || picked->name.step < start->after_step); i++) {
+    for (size_t i = 0;
+         i < end && (picked->run.number == 0 || picked->name.step < start->after_step); i++) {
         const struct manifest *manifest = &lane->log->records[i].manifest;
         if (start->after_run == 0 || start->after_run == manifest->run.number)
             *picked = *manifest;
