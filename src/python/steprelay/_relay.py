@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 
     from numpy.typing import NDArray
 
+    from ._source import Location, Properties, Tables
+
 _DENSE, _SPARSE, _STATE = range(3)  # enum steprelay_kind
 
 
@@ -50,10 +52,10 @@ class Relay(EvaluationCalls):
 
     def stale_keys(
         self,
-        source: str | os.PathLike[str] | None = None,
+        source: Location | None = None,
         *,
-        tables: Any = None,
-        kafka: Any = None,
+        tables: Tables = None,
+        kafka: Properties = None,
         timeout: float | None = None,
     ) -> dict[int, NDArray[Any]]:
         """By table, the keys that were published or deleted after the restored checkpoint.
