@@ -3,10 +3,11 @@
 #include <string.h>
 
 #include "base/checksum.h"
+#include "base/log.h"
+#include "format/format.h"
 #include "fuzz.h"
 #include "journal/cursor.h"
-#include "journal/reader.h"
-#include "journal/writer.h"
+#include "journal/joiner.h"
 #include "update/descriptor.h"
 
 #define FOLDER "./journal"
@@ -91,6 +92,29 @@ static void store_segment(const struct bytes *journal, uint64_t start, uint64_t 
     REQUIRE(file_store(FOLDER, name, journal->data + start, end - start, &error));
 }
 
+static void join_pieces(struct journal_map *map, const struct record_content *record)
+{
+    struct joint joint;
+    struct error error;
+    joint_init(&joint, map);
+    if (!joint_load(&joint, record, false, &error) || !joint_join(&joint, &error))
+        require_clear_error(&error);
+    joint_free(&joint);
+}
+
+/* As the journal's thread does at its start. It must come to an end. */
+static void join_whole_steps(struct journal_writer *writer)
+{
+    struct joiner joiner;
+    struct error error;
+    bool wrote;
+    joiner_init(&joiner, "ctr", writer);
+    while (joiner_has_work(&joiner))
+        REQUIRE(joiner_join(&joiner, 1U << FORMAT_SAFETENSORS, &error));
+    REQUIRE(joiner_copy_old_pieces(&joiner, 0, &wrote, &error) || error.kind == ERROR_FORMAT);
+    joiner_free(&joiner);
+}
+
 static void read_from(struct journal_map *map, uint64_t position)
 {
     struct journal_reader reader;
@@ -104,7 +128,9 @@ static void read_from(struct journal_map *map, uint64_t position)
         }
         if (reading->type == READING_END)
             break;
-        if (reading->type == READING_UPDATE)
+        if (reading_is_join(reading))
+            join_pieces(map, &reading->content);
+        else if (reading->type == READING_UPDATE)
             REQUIRE(reader_attach_payload(&reader, &error));
         if (reading->type == READING_UPDATE)
             touch_arrays(&reading->content.update);
@@ -133,6 +159,7 @@ static uint64_t recover(bool then_read)
         read_from(&map, 0);
         if (cursor_load(FOLDER, "sink", &cursor, &error))
             read_from(&map, cursor.position);
+        join_whole_steps(&writer);
     }
     uint64_t end = map.end.position;
     writer_free(&writer);
@@ -149,6 +176,7 @@ void fuzz_input(const uint8_t *data, size_t size)
     if (in.failed || in.left == 0)
         return;
     struct bytes journal = {0};
+    log_configure(&(struct log_settings){.level = LEVEL_ERROR});
     bytes_put(&journal, in.at, in.left);
     if (options & REPAIR_RECORDS)
         repair_records(&journal);
@@ -165,34 +193,43 @@ void fuzz_input(const uint8_t *data, size_t size)
     REQUIRE(recover(false) >= end || (options & (REPAIR_RECORDS | REPAIR_CURSOR)));
 }
 
-static void write_piece(struct journal_writer *writer, enum update_kind kind, int64_t step)
+static void write_piece(struct journal_writer *writer, struct placement placement,
+                        enum update_kind kind, int64_t step)
 {
     struct update update = seed_update(kind, step);
     struct payload payload = {update.entries[0].keys, -1, 0, update_payload_bytes(&update)};
     struct bytes body = {0};
     struct error error;
-    piece_encode(&(struct piece){{9, 10, 8}, UNSHARDED, 5, (uint64_t)step, 1}, &body);
+    piece_encode(&(struct piece){{9, 10, 8}, placement, 5, (uint64_t)step, 1}, &body);
     descriptor_encode(&update, &body);
-    REQUIRE(writer_append(writer, RECORD_PIECE, true, &body, &payload, &error));
+    REQUIRE(
+        writer_append(writer, RECORD_PIECE, placement.world_size == 1, &body, &payload, &error));
     bytes_free(&body);
 }
 
 /* Two segments, the last group unsynced, and a cursor. Returns where the second begins. */
-static uint64_t write_history(struct journal_writer *writer)
+static uint64_t write_history(struct journal_writer *writer, uint32_t world_size)
 {
+    struct placement first = {0, world_size, 0, 1};
+    struct placement second = {1, world_size, 0, 1};
     struct recovery recovery;
     struct bytes run = {0};
     struct file file;
     struct error error;
-    run_encode(&(struct run){9, 10, 8}, &run);
+    run_record_encode(&(struct run){9, 10, 8}, &first, &run);
     REQUIRE(writer_open(writer, &recovery, &error) &&
             writer_append(writer, RECORD_RUN, false, &run, NULL, &error));
     bytes_free(&run);
-    write_piece(writer, KIND_SPARSE, 11);
+    write_piece(writer, first, KIND_SPARSE, 11);
     REQUIRE(writer_commit(writer, &error) && writer_prepare(writer, 0, &error));
-    write_piece(writer, KIND_DENSE, 12);
+    write_piece(writer, first, KIND_DENSE, 12);
+    if (world_size > 1)
+        write_piece(writer, second, KIND_SPARSE, 11);
     REQUIRE(writer_commit(writer, &error));
-    write_piece(writer, KIND_SPARSE, 13);
+    join_whole_steps(writer);
+    write_piece(writer, first, KIND_SPARSE, 13);
+    if (world_size > 1)
+        write_piece(writer, second, KIND_SPARSE, 13);
     struct cursor cursor = {JOURNAL_ID, .sequence = 2, .position = writer->synced.position};
     REQUIRE(cursor_open(&file, FOLDER, "sink", &cursor, &error));
     file_abandon(&file);
@@ -208,7 +245,7 @@ static void add_file(struct bytes *to, const char *name, size_t max_bytes)
     bytes_free(&content);
 }
 
-void fuzz_make_seeds(void)
+static void make_seeds(uint32_t world_size)
 {
     struct journal_map map;
     struct journal_writer writer;
@@ -217,7 +254,7 @@ void fuzz_make_seeds(void)
     empty_folder();
     map_init(&map, FOLDER);
     writer_init(&writer, &map);
-    uint64_t split = write_history(&writer);
+    uint64_t split = write_history(&writer, world_size);
     segment_name_print((struct segment_name){0, map.id}, name);
     add_file(&journal, name, split);
     segment_name_print((struct segment_name){split, map.id}, name);
@@ -234,4 +271,10 @@ void fuzz_make_seeds(void)
     bytes_free(&journal);
     writer_free(&writer);
     map_free(&map);
+}
+
+void fuzz_make_seeds(void)
+{
+    make_seeds(1);
+    make_seeds(2);
 }
