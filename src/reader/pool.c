@@ -11,7 +11,7 @@
 #define HUGE_PAGE_BYTES (2 * MIB)
 
 enum {
-    SLOTS = 16,
+    SLOTS = 64,
     ALIGNMENT = 64
 };
 
@@ -41,7 +41,7 @@ static struct block *reuse(uint64_t size)
     /* The newest first, which may still be in the cache. */
     unsigned newest = turn;
     for (unsigned age = 0; age < SLOTS; age++) {
-        struct block *block = swap(newest - age, NULL);
+        struct block *block = slots[(newest - age) % SLOTS] ? swap(newest - age, NULL) : NULL;
         if (block && block->capacity >= size && block->capacity / 2 <= size)
             return block;
         if (block)

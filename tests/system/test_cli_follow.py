@@ -59,8 +59,15 @@ def test_tail_describes_each_update(both):
     position = sparse.pop("position")
     table = {"id": 0, "name": "a\x1b[2J", "values": "float32", "shape": [3, 4], "keys": "int64"}
     assert sparse == {
-        **{"kind": "sparse", "run": run, "step": 5, "new_run": True, "start_step": 4},
-        **{"rows": 3, "deleted": 1, "bytes": 80, "entries": [{**table, "deleted": 1}]},
+        "kind": "sparse",
+        "run": run,
+        "step": 5,
+        "new_run": True,
+        "start_step": 4,
+        "rows": 3,
+        "deleted": 1,
+        "bytes": 80,
+        "entries": [{**table, "deleted": 1}],
     }
     assert tail(daemon.source, "--position", "{run}:{sequence}".format(**position)) == [dense]
     assert [line["kind"] for line in tail(daemon.source, "--kinds", "dense,state")] == ["dense"]

@@ -187,7 +187,7 @@ def test_threads_that_share_a_reader_get_each_update_once(daemon):
 
 def signal_during_a_wait(reader, handler):
     def send():
-        eventually(lambda: reader._follower.at_end())
+        eventually(reader._follower.at_end)
         os.kill(os.getpid(), signal.SIGUSR1)
 
     before = signal.signal(signal.SIGUSR1, handler)

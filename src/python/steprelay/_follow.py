@@ -5,7 +5,7 @@ import os
 import reprlib
 import threading
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Iterable, Literal, Mapping, NamedTuple, SupportsIndex
+from typing import TYPE_CHECKING, Any, Dict, Iterable, Literal, Mapping, NamedTuple, SupportsIndex
 
 import numpy as np
 
@@ -59,25 +59,36 @@ class Update:
         return [(tensor.name, tensor.values) for tensor in self.tensors]
 
 
-def _dtype(number: int) -> np.dtype[Any]:
-    return _arrays.dtype_of(_arrays.TYPE_NAMES[number - 1])
+class _Dtypes(Dict[int, "np.dtype[Any]"]):
+    """By enum steprelay_type. It is filled on demand, since some types need an import."""
+
+    def __missing__(self, number: int) -> np.dtype[Any]:
+        dtype = self[number] = _arrays.dtype_of(_arrays.TYPE_NAMES[number - 1])
+        return dtype
 
 
-def _rows(entry: tuple[Any, ...]) -> Rows:
-    id_, name, shape, value_type, values, key_type, keys, deleted = entry
-    return Rows(
-        id_,
-        np.ndarray(shape[0], _dtype(key_type), keys),
-        np.ndarray(shape, _dtype(value_type), values),
-        name,
-        0,
-        None if deleted is None else np.frombuffer(deleted, _dtype(key_type)),
-    )
+_DTYPES = _Dtypes()
 
 
-def _tensor(entry: tuple[Any, ...]) -> Tensor:
-    id_, name, shape, value_type, values = entry
-    return Tensor(id_, np.ndarray(shape, _dtype(value_type), values), name)
+def _rows(entries: list[tuple[Any, ...]]) -> list[Rows]:
+    return [
+        Rows(
+            id_,
+            np.ndarray(shape[0], _DTYPES[key_type], keys),
+            np.ndarray(shape, _DTYPES[value_type], values),
+            name,
+            0,
+            None if deleted is None else np.frombuffer(deleted, _DTYPES[key_type]),
+        )
+        for id_, name, shape, value_type, values, key_type, keys, deleted in entries
+    ]
+
+
+def _tensors(entries: list[tuple[Any, ...]]) -> list[Tensor]:
+    return [
+        Tensor(id_, np.ndarray(shape, _DTYPES[value_type], values), name)
+        for id_, name, shape, value_type, values in entries
+    ]
 
 
 def _update(plain: tuple[Any, ...]) -> Update:
@@ -88,8 +99,8 @@ def _update(plain: tuple[Any, ...]) -> Update:
         run,
         step,
         Position(run, sequence),
-        [_rows(entry) for entry in entries] if is_sparse else [],
-        [] if is_sparse else [_tensor(entry) for entry in entries],
+        _rows(entries) if is_sparse else [],
+        [] if is_sparse else _tensors(entries),
         None if config is None else json.loads(config),
         bool(new_run),
         None if start_step < 0 else start_step,
