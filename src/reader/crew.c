@@ -10,7 +10,7 @@
 
 struct member {
     struct tap tap;
-    bool at_end; /* as of this call */
+    bool at_end;
 };
 
 struct crew {
@@ -18,6 +18,7 @@ struct crew {
     struct scout scout;
     struct member *members;
     uint32_t count;
+    bool ends_are_old; /* they were seen by a call that failed */
     bool has_ended;
     bool is_broken;
     struct error failure;
@@ -150,6 +151,7 @@ static void forget_ends(struct crew *crew)
 {
     for (uint32_t host = 0; host < crew->count; host++)
         crew->members[host].at_end = false;
+    crew->ends_are_old = false;
 }
 
 /* A later run shows in host 0's lane. While that host is only a little ahead, reading on costs
@@ -205,12 +207,10 @@ static bool weave_on(struct crew *crew, enum weave_result *result, struct held_u
     return crew->is_broken;
 }
 
-bool crew_next(struct crew *crew, uint64_t patience, uint64_t deadline, struct held_update **held,
-               struct error *error)
+static bool find_next(struct crew *crew, uint64_t patience, uint64_t deadline,
+                      struct held_update **held, struct error *error)
 {
     uint64_t began = clock_steady();
-    *held = NULL;
-    forget_ends(crew);
     while (!*held && !crew->has_ended) {
         if (!read_wanted(crew, deadline, error))
             return false;
@@ -226,7 +226,7 @@ bool crew_next(struct crew *crew, uint64_t patience, uint64_t deadline, struct h
         if (!look_for_later_runs(crew, deadline, error))
             return false;
         uint64_t left = patience - min_u64(patience, clock_steady() - began);
-        if (crew->scout.hosts_kept < hosts_kept || crew->is_broken)
+        if (crew->scout.hosts_kept < hosts_kept || crew->is_broken || crew->ends_are_old)
             forget_ends(crew);
         else if (left == 0)
             return true;
@@ -234,6 +234,19 @@ bool crew_next(struct crew *crew, uint64_t patience, uint64_t deadline, struct h
             return false;
     }
     return true;
+}
+
+/* After a time-out it goes on with the lanes that it had not come to. So a deadline that is too
+ * short for all of them still lets the last ones be read. */
+bool crew_next(struct crew *crew, uint64_t patience, uint64_t deadline, struct held_update **held,
+               struct error *error)
+{
+    *held = NULL;
+    bool ok = find_next(crew, patience, deadline, held, error);
+    if (ok)
+        forget_ends(crew);
+    crew->ends_are_old = !ok;
+    return ok;
 }
 
 bool crew_has_ended(const struct crew *crew)

@@ -60,16 +60,6 @@ static void fill_in_order(const struct joined_rows *rows, uint64_t first, size_t
     }
 }
 
-static inline void prefetch(const struct joined_rows *rows, uint64_t cell)
-{
-    const struct share *share = &rows->table->shares[cell_share(cell)];
-    size_t size = cell_bytes(rows, share);
-    const uint8_t *values = share->entry->values + cell_row(cell) * size;
-    __builtin_prefetch(values);
-    __builtin_prefetch(values + size - 1);
-    __builtin_prefetch(share->links + cell_row(cell));
-}
-
 /* One step to the right in every row at a time, so that the cache misses overlap. */
 static void fill_by_links(const struct joined_rows *rows, uint64_t first, size_t count,
                           uint8_t *out)
@@ -92,8 +82,6 @@ static void fill_by_links(const struct joined_rows *rows, uint64_t first, size_t
             bool last = share->end_column == rows->table->model.shape[1];
             cells[i] = last ? done : share->links[row];
             open -= last;
-            if (!last)
-                prefetch(rows, cells[i]);
         }
     }
 }

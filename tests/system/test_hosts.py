@@ -225,17 +225,15 @@ def test_pull_writes_what_a_single_relay_would_have(cluster, make_daemon, tmp_pa
     mirror = tmp_path / "mirror"
 
     def play(start_step, steps):
-        with (
-            cluster.job(WORLD, HOSTS, start_step=start_step) as spread,
-            job(single, WORLD, start_step=start_step) as together,
-        ):
-            for ranks in (spread, together):
+        spread = cluster.job(WORLD, HOSTS, start_step=start_step)
+        for attempt in (spread, job(single, WORLD, start_step=start_step)):
+            with attempt as ranks:
                 for step in steps:
                     for rank in reversed(range(WORLD)):
                         ranks[rank].push_sparse(step, share("mixed", step, rank))
                     ranks[1].push_dense(step, dense_for(step))
                     flush(ranks, "durable")
-                    if step == 2 and ranks is spread:
+                    if step == 2 and attempt is spread:
                         flush(ranks)
                         pull()
                 flush(ranks)

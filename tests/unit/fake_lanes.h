@@ -31,6 +31,7 @@ struct log {
 };
 
 static struct log logs[MOST_HOSTS + 1];
+static size_t ends_left = SIZE_MAX; /* how many more times there is time to find a lane's end */
 static size_t held_count;
 static size_t huge_count;
 static size_t most_huge;
@@ -132,6 +133,9 @@ static bool fake_next(struct lane *base, uint64_t patience, uint64_t deadline,
             return failure(error, ERROR_GAP, "it has expired");
         lane->has_begun = true;
     }
+    if (!*held && ends_left == 0)
+        return failure(error, ERROR_TIMEOUT, "the deadline has passed");
+    ends_left -= !*held;
     return true;
 }
 

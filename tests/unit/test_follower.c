@@ -204,6 +204,27 @@ START_TEST(a_step_waits_for_its_last_piece_and_says_whose)
 }
 END_TEST
 
+START_TEST(calls_with_time_for_one_lane_each_still_get_on)
+{
+    begin(0);
+    struct job job = start(1, NO_STEP, 3, 3);
+    push_step(&job, 1);
+    push(&job, 2, KIND_DENSE, 1);
+    struct follower *follower = follow(from_start);
+    struct reading reading = {0};
+    struct error error;
+    for (int call = 0; call < 3; call++) {
+        ends_left = 1;
+        ck_assert(!read_on(follower, &reading, &error));
+    }
+    ck_assert_str_eq(spelled(&reading), "1s1 1d1");
+    ends_left = SIZE_MAX;
+    push_step(&job, 2);
+    expect_next(follower, "1s2");
+    follower_close(follower);
+}
+END_TEST
+
 START_TEST(a_whole_update_follows_what_its_host_had_begun)
 {
     begin(_i);
@@ -587,6 +608,7 @@ Suite *test_suite(void)
     for (size_t i = 0; i < COUNT_OF(in_both_sinks); i++)
         tcase_add_loop_test(tests, in_both_sinks[i], 0, COUNT_OF(locations));
     tcase_add_test(tests, a_directory_reads_one_hosts_backlog_until_a_newer_run_gives);
+    tcase_add_test(tests, calls_with_time_for_one_lane_each_still_get_on);
     suite_add_tcase(suite, tests);
     return suite;
 }
