@@ -11,8 +11,8 @@
 #include "compact/merge.h"
 
 enum {
-    /* Each new run that sets frames aside meanwhile costs one. */
-    MAX_ATTEMPTS = 8
+    /* While only listings are stale, as when a consumer deletes frames. */
+    MAX_ATTEMPTS = 4
 };
 
 struct merging {
@@ -193,14 +193,29 @@ static bool make_hidden_folder(const struct layout *layout, struct error *error)
     return ok;
 }
 
+static bool read_mark(const struct layout *layout, uint64_t *mark, struct error *error)
+{
+    struct records records;
+    bool read = records_load(&records, layout, 0, error);
+    *mark = records.mark;
+    records_free(&records);
+    return read;
+}
+
+/* A new run that moves frames meanwhile can make an attempt fail in any way, and costs none. */
 static bool compact_locked(struct directory_lock *lock, const struct compact_request *request,
                            struct compact_result *result, struct error *error)
 {
     struct error ignored; /* the next compaction tidies up as well */
-    for (int i = 0; i < MAX_ATTEMPTS; i++) {
-        if (install_and_tidy(lock, error) && attempt(lock, request, result, error))
+    uint64_t before;
+    uint64_t after;
+    for (int attempts = 0; attempts < MAX_ATTEMPTS; attempts += after == before) {
+        if (!install_and_tidy(lock, error) || !read_mark(lock->layout, &before, error))
+            return false;
+        if (attempt(lock, request, result, error))
             return true;
-        if (error->kind != ERROR_STALE)
+        if (error->kind == ERROR_INTERRUPTED || !read_mark(lock->layout, &after, &ignored) ||
+            (after == before && error->kind != ERROR_STALE))
             break;
     }
     (void)install_and_tidy(lock, &ignored);

@@ -208,6 +208,7 @@ void catalogue_free(struct catalogue *catalogue)
     links_free(&catalogue->chain);
     links_free(&catalogue->set_aside);
     records_free(&catalogue->records);
+    floors_free(&catalogue->floors);
 }
 
 void catalogue_describe_hole(const struct catalogue *catalogue, size_t index, struct error *error)

@@ -9,8 +9,9 @@
 struct catalogue_options {
     /* Leaves out what is at or before this position, and reads hardly any of its manifests. */
     struct position after;
-    bool with_set_aside; /* fills `set_aside`, and each set-aside range's `has_expired` */
-    bool with_gone;      /* if there is a hole, looks for manifests whose frames were deleted */
+    const struct floors *floors; /* NULL, or those of a look whose `after` was no later */
+    bool with_set_aside;         /* fills `set_aside`, and each set-aside range's `has_expired` */
+    bool with_gone; /* if there is a hole, looks for manifests whose frames were deleted */
     /* May be NULL. Asked often; the look then fails with ERROR_INTERRUPTED. */
     bool (*interrupted)(void *context);
     void *interrupt_context;
@@ -36,6 +37,7 @@ struct catalogue {
     bool has_undescribed;
     struct frame_name undescribed;
     struct records records;
+    struct floors floors; /* they make the next look faster */
 };
 
 /* A directory that does not exist is empty. Free the catalogue also after a failure. */

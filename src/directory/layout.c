@@ -107,6 +107,7 @@ struct position foreign_position(const struct frame_name *name)
 
 struct frame_search {
     int64_t first_step;
+    const struct floors *floors;
     struct frame_listing *listing;
 };
 
@@ -123,6 +124,8 @@ void frame_listing_add(struct frame_listing *listing, struct listed_frame frame)
 static bool visit_frame(const char *file, void *context, struct error *error)
 {
     const struct frame_search *search = context;
+    if (search->floors && floors_exclude(search->floors, file))
+        return true;
     char name[FRAME_NAME_BYTES];
     struct listed_frame found = {.flagged =
                                      text_without_suffix(name, sizeof name, file, FLAG_SUFFIX)};
@@ -176,25 +179,24 @@ static void sort_listing(struct frame_listing *listing, int (*order)(const void 
     listing->count = last + 1;
 }
 
-static bool list_unsorted(const char *directory, int64_t first_step, struct frame_listing *listing,
-                          struct error *error)
+static bool list_unsorted(const char *directory, struct frame_search search, struct error *error)
 {
-    *listing = (struct frame_listing){0};
-    return directory_list(directory, visit_frame, &(struct frame_search){first_step, listing},
-                          error);
+    *search.listing = (struct frame_listing){0};
+    return directory_list(directory, visit_frame, &search, error);
 }
 
 bool layout_list_frames(const char *directory, int64_t first_step, struct frame_listing *listing,
                         struct error *error)
 {
-    bool listed = list_unsorted(directory, first_step, listing, error);
+    bool listed = list_unsorted(directory, (struct frame_search){first_step, NULL, listing}, error);
     sort_listing(listing, by_step);
     return listed;
 }
 
-bool layout_list_strands(const char *directory, struct frame_listing *listing, struct error *error)
+bool layout_list_strands(const char *directory, const struct floors *floors,
+                         struct frame_listing *listing, struct error *error)
 {
-    bool listed = list_unsorted(directory, 0, listing, error);
+    bool listed = list_unsorted(directory, (struct frame_search){0, floors, listing}, error);
     sort_listing(listing, by_strand);
     return listed;
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "base/file.h"
+#include "directory/floors.h"
 #include "format/manifest.h"
 
 #define LAYOUT_HIDDEN ".steprelay"
@@ -63,8 +64,10 @@ struct position foreign_position(const struct frame_name *name);
  * before dense within one. Free a listing also after a failure. */
 bool layout_list_frames(const char *directory, int64_t first_step, struct frame_listing *listing,
                         struct error *error);
-/* These two list by strand, and by rising step within each: frames and flags, or manifests. */
-bool layout_list_strands(const char *directory, struct frame_listing *listing, struct error *error);
+/* These two list by strand, and by rising step within each: frames and flags, or manifests.
+ * `floors` may be NULL. */
+bool layout_list_strands(const char *directory, const struct floors *floors,
+                         struct frame_listing *listing, struct error *error);
 bool layout_list_manifests(const char *directory, struct frame_listing *listing,
                            struct error *error);
 /* For a listing by strand. */

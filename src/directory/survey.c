@@ -104,7 +104,7 @@ static bool ends_search(const struct survey *survey, const struct listed_frame *
 static bool read_strand(struct survey *survey, const struct listed_frame *frames, size_t count,
                         bool are_gone, struct error *error)
 {
-    const struct catalogue *catalogue = survey->catalogue;
+    struct catalogue *catalogue = survey->catalogue;
     size_t undescribed = 0; /* those just above the one at hand */
     size_t at = count;
     while (at > 0) {
@@ -116,19 +116,24 @@ static bool read_strand(struct survey *survey, const struct listed_frame *frames
                                         &found, error))
             return false;
         if (!found) {
-            if (ends_search(survey, frame, ++undescribed))
-                break;
-            continue;
+            if (!ends_search(survey, frame, ++undescribed))
+                continue;
+            if (!are_gone && catalogue->floors.run == 0)
+                floors_add(&catalogue->floors, &frame->name);
+            break;
         }
         for (; undescribed > 0; undescribed--)
             if (!are_gone)
                 add_undescribed(survey, frame + undescribed, false);
         enum link_type present = frame->flagged ? LINK_FRAME : LINK_UNFLAGGED;
         add_described(survey, &manifest, are_gone ? LINK_GONE : present);
-        if ((frame->flagged || are_gone) &&
-            !position_before(survey->options->after, manifest_position(&manifest)) &&
-            !catalogue_is_overtaken(catalogue, manifest.run.number, frame->name.step))
-            break;
+        if (!(frame->flagged || are_gone) ||
+            position_before(survey->options->after, manifest_position(&manifest)) ||
+            catalogue_is_overtaken(catalogue, manifest.run.number, frame->name.step))
+            continue;
+        if (!are_gone && catalogue->floors.run == manifest.run.number)
+            floors_add(&catalogue->floors, &frame->name);
+        break;
     }
     for (size_t i = 0; i < undescribed && !are_gone; i++)
         add_undescribed(survey, &frames[at + i], true);
@@ -159,17 +164,37 @@ static void forget_cached_names(const char *path)
         file_abandon(&folder);
 }
 
-bool survey_top(struct survey *survey, struct error *error)
+static bool list_top_and_runs(struct survey *survey, const struct floors *floors,
+                              struct error *error)
 {
     struct catalogue *catalogue = survey->catalogue;
+    frame_listing_free(&survey->top);
+    catalogue->run_count = 0;
     survey->lowest_start = INT64_MAX;
-    if (!layout_list_strands(catalogue->layout.top, &survey->top, error))
+    if (!layout_list_strands(catalogue->layout.top, floors, &survey->top, error))
         return error->os_code == ENOENT;
     catalogue->exists = true;
+    if (!directory_list(catalogue->layout.runs, visit_run, survey, error) &&
+        error->os_code != ENOENT)
+        return false;
+    size_t count = catalogue->run_count;
+    catalogue->floors.run =
+        count > 0 ? catalogue->runs[count - 1].announcement.run.number : survey->options->after.run;
+    return true;
+}
+
+bool survey_top(struct survey *survey, struct error *error)
+{
+    const struct catalogue *catalogue = survey->catalogue;
+    const struct floors *floors = survey->options->floors;
+    if (!list_top_and_runs(survey, floors, error))
+        return false;
+    /* A new run goes back to lower steps. */
+    if (floors && floors->count > 0 && floors->run != catalogue->floors.run &&
+        !list_top_and_runs(survey, NULL, error))
+        return false;
     forget_cached_names(catalogue->layout.manifests);
-    return (directory_list(catalogue->layout.runs, visit_run, survey, error) ||
-            error->os_code == ENOENT) &&
-           read_strands(survey, &survey->top, false, error);
+    return read_strands(survey, &survey->top, false, error);
 }
 
 bool survey_gone(struct survey *survey, struct error *error)

@@ -118,7 +118,10 @@ static bool look(struct directory_reader *reader, bool in_any_case, struct error
     reader->look_cost = 0;
     if (is_unchanged(reader) && !in_any_case)
         return true;
+    struct floors floors = reader->catalogue.floors;
+    reader->catalogue.floors = (struct floors){0};
     struct catalogue_options options = {.after = reader->at,
+                                        .floors = in_any_case ? NULL : &floors,
                                         .with_gone = true,
                                         .interrupted = reader->source->interrupted,
                                         .interrupt_context = reader->source->interrupt_context};
@@ -128,7 +131,9 @@ static bool look(struct directory_reader *reader, bool in_any_case, struct error
     catalogue_free(&reader->catalogue);
     reader->next = 0;
     reader->looked_at = 0;
-    if (!catalogue_read(&reader->catalogue, &layout, &options, error)) {
+    bool read = catalogue_read(&reader->catalogue, &layout, &options, error);
+    floors_free(&floors);
+    if (!read) {
         catalogue_free(&reader->catalogue);
         reader->catalogue.exists = reader->catalogue.has_undescribed = false;
         return false;

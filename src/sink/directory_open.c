@@ -109,7 +109,7 @@ static bool search_frames(const struct layout *layout, struct sink_tail *tail,
     struct frame_listing listing;
     unsigned foreign = 0;
     bool found = false;
-    bool ok = layout_list_strands(layout->top, &listing, error);
+    bool ok = layout_list_strands(layout->top, NULL, &listing, error);
     for (size_t i = listing.count; ok && i-- > 0;) {
         const struct listed_frame *frame = &listing.frames[i];
         struct manifest manifest;

@@ -2,8 +2,8 @@
  * the directory ends. */
 #pragma once
 
-#include "sink/backend.h"
 #include "directory/layout.h"
+#include "sink/backend.h"
 
 bool directory_check_mount(const struct directory_config *config, struct error *error);
 bool directory_prepare(const struct layout *layout, struct error *error);
