@@ -74,9 +74,9 @@ static inline struct steprelay_stale *steprelay_stale_keys(struct steprelay *rel
     for (size_t i = 0; steprelay_sink_at(relay, i).name; i++)
         if (strcmp(given ? given : name, steprelay_sink_at(relay, i).name) == 0)
             chosen.location = steprelay_sink_at(relay, i).destination;
-    struct steprelay_restore restore = {sizeof restore, info.run,          info.start_step,
-                                        info.start_run, STEPRELAY_NO_STEP, info.hosts,
-                                        info.timeout};
+    struct steprelay_restore restore = {
+        sizeof restore,         info.run,   info.start_step, info.start_run,
+        info.silent_start_step, info.hosts, info.timeout};
     return steprelay_find_stale(&chosen, &restore, error);
 }
 

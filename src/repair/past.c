@@ -45,7 +45,6 @@ struct seen_run *past_note_run(struct past *past, const struct run *run, struct 
         .ranks = alloc_zeroed(rank_count, sizeof *added->ranks),
         .last_other_step = NO_STEP,
         .last_joinable = INT64_MAX,
-        .unread_from = NOTHING_MISSING,
         .missing_from = NOTHING_MISSING,
     };
     if (run->number == 0)
@@ -87,8 +86,7 @@ static bool weigh_holes(const struct past *past, struct seen_run *run, struct se
             !seen_run_uses(run, hole->host) || (rank->is_seen && rank->host != hole->host) ||
             known >= next_step - 1)
             continue;
-        if (hole->is_unread && known + 1 < run->unread_from)
-            run->unread_from = known + 1;
+        run->has_unread |= hole->is_unread;
         if (hole->is_unread)
             continue;
         struct error cause;

@@ -34,8 +34,8 @@ struct seen_run {
     bool sparse_comes_last;  /* within a step */
     int64_t last_joinable;   /* some rank is known never to have delivered a later step */
 
-    /* The lowest step above the floor whose sparse update may have been missed, and why. */
-    int64_t unread_from;
+    bool has_unread; /* a sparse update above the floor may have been passed over */
+    /* The lowest step above the floor whose sparse update may be missing, and why. */
     int64_t missing_from;
     struct error *cause;
 };

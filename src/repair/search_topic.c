@@ -1,13 +1,21 @@
 /* A partition is searched run by run: for where the run ends, and for its last sparse record at or
  * below the floor. Only what follows that is read. Records that landed late can mislead the search,
- * but what it then misses shows as a hole in the chain of positions. */
+ * but what it then misses shows as a hole in the chain of positions, and a wider look follows. */
 #include <inttypes.h>
 
 #include "base/clock.h"
 #include "reader/partition.h"
 #include "repair/search.h"
+#include "sink/backend.h"
 
 #define WAIT_SLICE (100 * MILLISECOND)
+
+/* More than can land late in a row, from a process that died or a host that was superseded. */
+#define LATE_BYTES (8 * MIB)
+enum {
+    MIN_LATE_RECORDS = 6,
+    MAX_LATE_RECORDS = 4 * SINK_MAX_UNCONFIRMED
+};
 
 struct walk {
     struct search *search;
@@ -16,6 +24,7 @@ struct walk {
     struct lane_end *end;
     struct position seen; /* the newest so far */
     bool lacks_front;     /* of that update, whose first parts were not read */
+    bool has_skipped;     /* so a hole may be the search's own */
 };
 
 /* `*record` is NULL if there is none before `end`. */
@@ -138,7 +147,9 @@ static void follow_chain(struct walk *walk, const struct partition_record *recor
         return;
     bool is_oldest = position_equal(walk->seen, (struct position){0});
     walk->lacks_front = manifest->part.first > 0;
-    if (is_oldest && walk->lacks_front)
+    if (walk->has_skipped && position_before(walk->seen, manifest->previous))
+        note_hole(walk, walk->seen.run, manifest->previous.run, NULL);
+    else if (is_oldest && walk->lacks_front)
         note_missing(walk, manifest->run.number, record->offset);
     else if (position_before(walk->seen, manifest->previous) ||
              (is_oldest && walk->extent.begin > 0))
@@ -190,22 +201,52 @@ static bool read_run(struct walk *walk, const struct manifest *first, int64_t *a
         !find_floor(walk, *at, end, &next, error))
         return false;
     next -= (int64_t)min_u64(walk->search->margin * ranks, (uint64_t)(next - *at));
-    bool has_skipped = next > *at;
+    bool skips = next > *at;
+    walk->has_skipped |= skips;
     *at = end;
     for (const struct partition_record *record;; next = record->offset + 1) {
         if (!read_before(walk, next, end, &record, error))
             return false;
         if (!record)
             return true;
-        if (has_skipped) {
+        if (skips) {
             note_hole(walk, first->run.number, first->run.number, NULL);
             if (position_before(walk->seen, record->manifest.previous))
                 walk->seen = record->manifest.previous;
-            has_skipped = false;
+            skips = false;
         }
         if (!take(walk, record, error))
             return false;
     }
+}
+
+/* No later record vouches that the last ones before `end` are the newest. */
+static bool check_tail(struct walk *walk, int64_t end, struct error *error)
+{
+    struct position newest = walk->seen;
+    uint64_t bytes = 0;
+    int64_t count = 0;
+    while (end > walk->extent.begin && count < MAX_LATE_RECORDS && bytes < LATE_BYTES) {
+        int64_t window = count > 0 ? count : MIN_LATE_RECORDS;
+        int64_t from = end - window > walk->extent.begin ? end - window : walk->extent.begin;
+        const struct partition_record *record;
+        for (int64_t at = from;; at = record->offset + 1) {
+            if (!read_before(walk, at, end, &record, error))
+                return false;
+            if (!record)
+                break;
+            struct position position = manifest_position(&record->manifest);
+            if (position.run < walk->search->restore.run.number &&
+                position_before(newest, position))
+                newest = position;
+            bytes += record->frame_bytes;
+        }
+        count += window;
+        end = from;
+    }
+    if (position_before(walk->seen, newest))
+        note_hole(walk, walk->seen.run, newest.run, NULL);
+    return true;
 }
 
 static bool read_runs(struct walk *walk, struct error *error)
@@ -221,9 +262,10 @@ static bool read_runs(struct walk *walk, struct error *error)
         struct manifest first = record->manifest;
         if (first.run.number >= current) {
             /* Every rank sees an announcement, but not every rank the first update. */
-            if (first.sequence == 0)
-                follow_chain(walk, record);
-            break;
+            if (first.sequence > 0)
+                break;
+            follow_chain(walk, record);
+            return true;
         }
         follow_chain(walk, record);
         past_note_run(&search->past, &first.run, first.placement);
@@ -233,7 +275,7 @@ static bool read_runs(struct walk *walk, struct error *error)
     }
     if (walk->extent.begin > 0 && position_equal(walk->seen, (struct position){0}))
         note_missing(walk, current - 1, walk->extent.begin);
-    return true;
+    return !walk->has_skipped || check_tail(walk, at, error);
 }
 
 bool search_topic(struct search *search, bool awaited, struct lane_end *end, struct error *error)

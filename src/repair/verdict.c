@@ -110,10 +110,13 @@ static bool check_reach(const struct seen_run *run, int64_t step, struct error *
     return true;
 }
 
-static bool has_unread_ranks(const struct seen_run *run)
+static bool has_unread(const struct past *past)
 {
-    for (uint32_t rank = 0; rank < run->rank_count; rank++)
-        if (!run->ranks[rank].is_seen && run->unread_from != NOTHING_MISSING)
+    for (const struct seen_run *run = past->runs; run < end_of_runs(past); run++)
+        if (run->has_unread)
+            return true;
+    for (size_t i = 0; i < past->hole_count; i++)
+        if (past->holes[i].is_unread && !past_find_run(past, past->holes[i].last_run))
             return true;
     return false;
 }
@@ -142,8 +145,6 @@ static enum verdict find_checkpoint(const struct past *past, struct run restorer
                       run->run.number, run->run.start_step);
             return VERDICT_NO_ANSWER;
         }
-        if (has_unread_ranks(run))
-            return VERDICT_WIDER_MARGIN;
         if ((restorer.start_run == 0 && !check_predecessor(past, run, step, error)) ||
             !check_reach(run, step, error))
             return VERDICT_NO_ANSWER;
@@ -166,10 +167,8 @@ static int64_t needed_through(const struct past *past, const struct checkpoint *
 static enum verdict weigh_losses(const struct past *past, const struct checkpoint *checkpoint,
                                  struct error *error)
 {
-    bool has_unread = false;
     for (const struct seen_run *run = past->runs; run < end_of_runs(past); run++) {
         int64_t through = needed_through(past, checkpoint, run->run.number);
-        has_unread |= run->unread_from != NOTHING_MISSING && run->unread_from <= through;
         if (run->missing_from != NOTHING_MISSING && run->missing_from <= through) {
             *error = *run->cause;
             error_add_context(error, "run %" PRIu64 " is needed from step %" PRId64,
@@ -187,7 +186,7 @@ static enum verdict weigh_losses(const struct past *past, const struct checkpoin
             return VERDICT_NO_ANSWER;
         }
     }
-    return has_unread ? VERDICT_WIDER_MARGIN : VERDICT_COMPLETE;
+    return VERDICT_COMPLETE;
 }
 
 /* A relay delivers in order, so it is done with a run once it has written a newer one anywhere. */
@@ -245,6 +244,8 @@ enum verdict verdict_of(const struct search *search, int64_t *floor, struct erro
 {
     const struct past *past = &search->past;
     struct checkpoint checkpoint;
+    if (has_unread(past))
+        return VERDICT_WIDER_MARGIN;
     enum verdict verdict = find_checkpoint(past, search->restore.run, &checkpoint, error);
     *floor = checkpoint.floor;
     if (verdict != VERDICT_COMPLETE)

@@ -261,6 +261,18 @@ def test_joins_the_keys_of_split_updates_and_passes_over_repeats(broker, make_da
         assert as_lists(relay.stale_keys()) == {0: np.unique(many[1:]).tolist()}
 
 
+@on_kafka
+@pytest.mark.parametrize("runs", [1, 2])
+def test_records_that_landed_late_hide_nothing(site, broker, runs):
+    site.train(0, 12)
+    late = broker.records(site.sink["topic"])[4:16]
+    broker.append(site.sink["topic"], late)
+    if runs == 2:
+        site.train(12, 13)
+        broker.append(site.sink["topic"], late)
+    assert site.stale(8) == {0: list(range(9, 12 + runs))}
+
+
 def test_another_sinks_outage_does_not_hold_it_up(make_daemon, tmp_path):
     sinks = {name: directory_sink(tmp_path / name) for name in ("stuck", "out")}
     site = Site(make_daemon(sinks=sinks).start(), sinks["out"], None)

@@ -39,6 +39,12 @@ def stale_keys(
     relay.flush("delivered", sinks=writers or None, timeout=timeout)
     start_step = -1 if relay.start_step is None else relay.start_step
     found = extension.find_stale(
-        plain, relay.run, start_step, relay.start_run or 0, -1, relay.hosts, timeout
+        plain,
+        relay.run,
+        start_step,
+        relay.start_run or 0,
+        relay._silent_start_step,
+        relay.hosts,
+        timeout,
     )
     return {id_: np.frombuffer(keys, f"i{key_bytes}") for id_, key_bytes, keys in found}
