@@ -36,6 +36,12 @@ def test_pip_installs_from_a_git_url_with_or_without_the_readers_libraries(make_
         name: value for name, value in os.environ.items() if not name.startswith(("PYTHON", "GIT_"))
     }
 
+    # Optimizing would take most of this test's time.
+    compiler = tmp_path / "cc"
+    compiler.write_text('#!/bin/sh\nexec cc "$@" -O0 -g0 -U_FORTIFY_SOURCE\n')
+    compiler.chmod(0o755)
+    environment["CC"] = str(compiler)
+
     def run(*command, **more):
         return subprocess.check_output(
             command, cwd=tmp_path, env={**environment, **more}, text=True, timeout=600
