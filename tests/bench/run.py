@@ -25,6 +25,8 @@ PARTS = {
     "neighbours": "neighbours",
     "growth": "footprint",
     "training": "training_loop",
+    "compaction": "compaction",
+    "large_fold": "compaction",
     "kafka": "delivery",
     "read_kafka": "reading",
     "latency": "delivery",
