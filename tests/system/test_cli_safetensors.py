@@ -131,6 +131,15 @@ def test_a_compacted_directory_is_sound_and_can_be_pushed(native):
     second.cli("push", "ctr", first.archive)
     assert inspected(second.archive / fold.name)["entries"] == inspected(fold)["entries"]
 
+    with connect(first, start_step=2) as relay:
+        relay.push_sparse(3, [Rows(*table_for(3))])
+        relay.flush("delivered")
+    assert "2 sound updates" in cli("verify", first.archive).stdout
+    assert "2 updates" in second.cli("push", "ctr", first.archive, "--start-step", 0).stdout
+    for path in first.archive.glob("sparse_update_2.*"):
+        path.unlink()
+    assert "the fold of steps 1 to 4, is missing" in complaint("verify", first.archive)
+
 
 def test_the_shares_of_several_hosts_are_verified_and_not_pushed(make_daemon, daemon, tmp_path):
     shared = tmp_path / "shared"
