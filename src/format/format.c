@@ -62,6 +62,13 @@ uint64_t decimal_digits(uint64_t number)
     return digits;
 }
 
+void decimal_print(uint64_t number, char out[DECIMAL_BYTES])
+{
+    uint64_t place = decimal_digits(number);
+    for (out[place] = '\0'; place > 0; number /= 10)
+        out[--place] = (char)('0' + number % 10);
+}
+
 uint64_t shape_text_bound(const struct entry *entry)
 {
     uint64_t bytes = 0;

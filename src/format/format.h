@@ -37,6 +37,13 @@ bool format_takes(const struct format *format, enum update_kind kind);
 /* Whether some sink in the set of bits takes the update, and each that does can carry it. */
 bool formats_check(uint32_t formats, const struct update *update, struct error *error);
 
+enum {
+    DECIMAL_BYTES = 21
+};
+
+/* For what is done to each entry, where printf would cost more than the rest. */
+void decimal_print(uint64_t number, char out[DECIMAL_BYTES]);
+
 /* For bounds on JSON text. The last is of text in a string, or with `depth` 2 of text in JSON that
  * is itself in a string. */
 uint64_t decimal_digits(uint64_t number);

@@ -1,10 +1,9 @@
 #include "format/json_text.h"
 
-#include <inttypes.h>
 #include <string.h>
 
 #include "base/alloc.h"
-#include "base/text.h"
+#include "format/format.h"
 
 #define MAX_TREE_TEXT_BYTES (16 * KIB)
 
@@ -15,8 +14,8 @@ void json_put_raw(struct bytes *out, const char *text)
 
 void json_put_number(struct bytes *out, uint64_t number)
 {
-    char digits[21];
-    text_format(digits, sizeof digits, "%" PRIu64, number);
+    char digits[DECIMAL_BYTES];
+    decimal_print(number, digits);
     json_put_raw(out, digits);
 }
 
@@ -63,6 +62,29 @@ void json_walk_enter(struct json_walk *walk, char opener)
     walk->is_first = true;
 }
 
+json_object *json_walk_enter_at(struct json_walk *walk, const char *mark)
+{
+    char head[MAX_TREE_TEXT_BYTES];
+    const char *start = walk->at;
+    const char *found =
+        memmem(start, min_u64((uint64_t)(walk->end - start), sizeof head), mark, strlen(mark));
+    json_walk_enter(walk, '{');
+    if (!found || walk->failed)
+        return json_create();
+    size_t size = (size_t)(found - start) + 1;
+    memcpy(head, start, size);
+    head[size - 1] = '}';
+    json_tokener_reset(walk->tokener);
+    json_object *members = json_tokener_parse_ex(walk->tokener, head, (int)size);
+    if (!members || json_tokener_get_parse_end(walk->tokener) != size) {
+        json_object_put(members); /* the mark lies deeper, or after the object */
+        return json_create();
+    }
+    walk->at = found;
+    walk->is_first = json_object_object_length(members) == 0;
+    return members;
+}
+
 static bool has_more(struct json_walk *walk, char closer)
 {
     bool is_first = walk->is_first;
@@ -101,6 +123,22 @@ json_object *json_walk_value(struct json_walk *walk)
     if (!walk->failed)
         walk->at += json_tokener_get_parse_end(walk->tokener);
     return value;
+}
+
+void json_walk_skip_array(struct json_walk *walk)
+{
+    bool in_string = false;
+    bool is_escaped = false;
+    walk->failed = !skip(walk, '[');
+    uint64_t depth = !walk->failed;
+    for (; depth > 0 && walk->at < walk->end; walk->at++) {
+        char next = *walk->at;
+        in_string ^= next == '"' && !is_escaped;
+        is_escaped = in_string && !is_escaped && next == '\\';
+        if (!in_string)
+            depth = depth + (next == '[') - (next == ']');
+    }
+    walk->failed |= depth > 0;
 }
 
 void json_reject(struct json_fields *fields, const char *key)

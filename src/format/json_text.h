@@ -25,12 +25,18 @@ bool json_walk_end(struct json_walk *walk);
 
 /* Goes into the object or array that comes next: `opener` is '{' or '['. */
 void json_walk_enter(struct json_walk *walk, char opener);
+/* Goes into the object that comes next, and gives its members before `mark`, such as `,"key":`, for
+ * the caller to put. That takes one call of json-c, which is dear. Without the mark it gives none.
+ */
+json_object *json_walk_enter_at(struct json_walk *walk, const char *mark);
 /* Both come before each value, and leave the object or array at its end. The key is NULL there,
  * and else valid until the next key. */
 const char *json_walk_key(struct json_walk *walk);
 bool json_walk_element(struct json_walk *walk);
 /* The next value, for the caller to put. Only a string may be longer than 16 KiB. */
 json_object *json_walk_value(struct json_walk *walk);
+/* Passes over the next array, and checks only that it is not cut short. */
+void json_walk_skip_array(struct json_walk *walk);
 
 /* Takes fields from parsed values. The first that is missing or wrong sticks, so a decoder checks
  * once at the end. */

@@ -8,6 +8,8 @@
 #include "base/text.h"
 #include "format/entry_list.h"
 
+#define ENTRIES_MARK ",\"entries\":"
+
 /* Parts of the text, each with the longest words and numbers that it can have. */
 enum {
     BASE_BYTES = 560,
@@ -114,7 +116,7 @@ char *manifest_encode(const struct manifest *manifest, const struct update *cont
     json_object_put(root);
     if (content && !out.failed) {
         out.size--; /* the closing brace */
-        json_put_raw(&out, ",\"entries\":");
+        json_put_raw(&out, ENTRIES_MARK);
         entry_list_put(&out, content);
         json_put_raw(&out, "}");
     }
@@ -230,35 +232,29 @@ static void read_frame(struct json_fields *fields, json_object *root, struct man
     manifest->frame_checksum = read_hex(fields, root, "xxh3");
 }
 
-/* Takes every member into `root` but the entries, which go to `content` if that is not NULL. */
-static bool walk_members(const char *text, size_t size, json_object *root,
-                         struct json_fields *entry_fields, struct update *content)
+/* Gives every member but the entries, which go to `content` if that is not NULL. */
+static json_object *walk_members(struct json_walk *walk, struct json_fields *entry_fields,
+                                 struct update *content)
 {
-    struct json_walk walk;
-    json_walk_begin(&walk, text, size);
-    json_walk_enter(&walk, '{');
-    for (const char *key; (key = json_walk_key(&walk));) {
+    json_object *root = json_walk_enter_at(walk, ENTRIES_MARK);
+    for (const char *key; (key = json_walk_key(walk));) {
         if (strcmp(key, "entries") != 0) {
-            json_object_object_add(root, key, json_walk_value(&walk));
-            walk.failed |= json_object_object_length(root) > MAX_FIELDS;
+            json_object_object_add(root, key, json_walk_value(walk));
+            walk->failed |= json_object_object_length(root) > MAX_FIELDS;
         } else if (content) {
             update_free(content);
-            entry_list_read(&walk, entry_fields, content);
+            entry_list_read(walk, entry_fields, content);
         } else {
-            json_walk_enter(&walk, '[');
-            while (json_walk_element(&walk))
-                json_object_put(json_walk_value(&walk));
+            json_walk_skip_array(walk);
         }
     }
-    return json_walk_end(&walk);
+    return root;
 }
 
-static bool read_manifest(const char *text, size_t size, json_object *root,
+static bool read_manifest(json_object *root, bool well_formed, struct json_fields fields,
                           struct manifest *manifest, struct update *content, struct error *error)
 {
-    struct json_fields fields = {0};
     struct error wrong;
-    bool well_formed = walk_members(text, size, root, &fields, content);
     uint64_t version = json_get_count(&fields, root, "version");
     if (version > MANIFEST_VERSION)
         return failure(error, ERROR_FORMAT,
@@ -289,8 +285,11 @@ bool manifest_decode(const char *text, size_t size, struct manifest *manifest,
         *content = (struct update){0};
     if (size == 0 || size > MANIFEST_MAX_BYTES)
         return failure(error, ERROR_DAMAGED, "the manifest has %zu bytes", size);
-    json_object *root = json_create();
-    bool read = read_manifest(text, size, root, manifest, content, error);
+    struct json_walk walk;
+    struct json_fields fields = {0};
+    json_walk_begin(&walk, text, size);
+    json_object *root = walk_members(&walk, &fields, content);
+    bool read = read_manifest(root, json_walk_end(&walk), fields, manifest, content, error);
     json_object_put(root);
     if (!read && content)
         update_free(content);

@@ -4,8 +4,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/text.h"
-
 /* Parts of the header, each with the longest type name and numbers that it can have. */
 enum {
     /* The header's length and padding, and the metadata without its lists. */
@@ -100,7 +98,7 @@ struct labelled *safetensors_sort(const struct update *update, uint32_t *count)
         struct labelled *labelled = &sorted[(*count)++];
         labelled->entry = entry;
         if (!entry->name[0])
-            text_format(labelled->id, sizeof labelled->id, "%" PRId64, entry->id);
+            decimal_print((uint64_t)entry->id, labelled->id);
     }
     qsort(sorted, *count, sizeof *sorted, by_label);
     return sorted;

@@ -19,7 +19,7 @@ extern const struct format safetensors_format;
 /* An entry under what a frame calls it: its name, else its id. */
 struct labelled {
     const struct entry *entry;
-    char id[21];
+    char id[DECIMAL_BYTES];
 };
 
 static inline const char *label_of(const struct labelled *labelled)

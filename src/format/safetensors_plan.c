@@ -73,14 +73,14 @@ static void label_groups(struct safetensors_plan *plan, uint32_t sorted_count)
         bool taken = repeats ||
                      (group->sum.key_type == TYPE_NONE && strcmp(plain, SAFETENSORS_METADATA) == 0);
         char label[TENSOR_NAME_BYTES];
-        text_copy(label, sizeof label, plain);
+        const char *chosen = taken ? label : plain;
         if (!repeats)
             number = 1;
         while (taken) {
             text_format(label, sizeof label, "%s#%" PRIu32, plain, ++number);
             taken = bsearch(label, plan->sorted, sorted_count, sizeof *plan->sorted, compare_label);
         }
-        group->label = alloc_text(label);
+        group->label = alloc_text(chosen);
     }
 }
 
@@ -125,7 +125,7 @@ static void add_tensor(struct safetensors_plan *plan, const struct entry_group *
     const struct entry *sum = &group->sum;
     bool is_table = sum->key_type != TYPE_NONE;
     char name[TENSOR_NAME_BYTES];
-    text_format(name, sizeof name, "%s%s", group->label, is_table ? endings[role] : "");
+    stpcpy(stpcpy(name, group->label), is_table ? endings[role] : "");
     struct stored_tensor *tensor = &plan->tensors[plan->tensor_count++];
     *tensor = (struct stored_tensor){
         .name = alloc_text(name),

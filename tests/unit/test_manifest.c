@@ -148,6 +148,33 @@ START_TEST(fields_from_a_later_release_are_ignored)
 }
 END_TEST
 
+START_TEST(the_entries_may_stand_anywhere_and_a_cut_anywhere_is_seen)
+{
+#define FRAME                                                                                      \
+    "\"sequence\":1,\"kind\":\"dense\",\"step\":2,\"format\":\"easyrec\",\"pushed_at_us\":3,"      \
+    "\"part\":{\"first\":0,\"end\":1,\"total\":1},\"bytes\":4,\"xxh3\":\"0000000000000001\""
+#define LIST "[{\"id\":5,\"name\":\"]\\\"]}\\\\\",\"values\":\"int8\",\"shape\":[]}]"
+    static const char *const texts[] = {
+        "{\"version\":1," HISTORY "," FRAME ",\"entries\":" LIST "}",
+        "{\"version\":1,\"entries\":" LIST "," HISTORY "," FRAME "}",
+        "{ \"entries\" : " LIST " ,\n\"version\":1," HISTORY "," FRAME " }",
+        "{\"later\":{\"a\":1,\"entries\":[]},\"version\":1," HISTORY "," FRAME ",\"entries\":" LIST
+        "}",
+    };
+    for (size_t i = 0; i < COUNT_OF(texts); i++) {
+        struct manifest read;
+        struct update content;
+        size_t size = strlen(texts[i]);
+        ck_assert(manifest_decode(texts[i], size, &read, NULL, &error) && read.name.step == 2);
+        ck_assert(manifest_decode(texts[i], size, &read, &content, &error));
+        ck_assert_str_eq(content.entries[0].name, "]\"]}\\");
+        update_free(&content);
+        while (size-- > 0)
+            ck_assert(!manifest_decode(texts[i], size, &read, NULL, &error));
+    }
+}
+END_TEST
+
 /* The host goes into errors, and so into status and replies, which must be UTF-8. */
 START_TEST(a_host_that_is_not_utf8_does_not_get_through)
 {
@@ -167,6 +194,7 @@ Suite *test_suite(void)
     tcase_add_test(tests, the_bounds_hold_for_the_longest_values);
     tcase_add_loop_test(tests, a_bad_manifest_names_its_field, 0, COUNT_OF(bad_texts));
     tcase_add_test(tests, fields_from_a_later_release_are_ignored);
+    tcase_add_test(tests, the_entries_may_stand_anywhere_and_a_cut_anywhere_is_seen);
     tcase_add_test(tests, a_host_that_is_not_utf8_does_not_get_through);
     suite_add_tcase(suite, tests);
     return suite;
