@@ -207,6 +207,10 @@ void catalogue_free(struct catalogue *catalogue)
     catalogue->run_count = 0;
     links_free(&catalogue->chain);
     links_free(&catalogue->set_aside);
+    for (struct kept_manifest *kept; (kept = catalogue->kept); free(kept)) {
+        catalogue->kept = kept->next;
+        update_free(&kept->content);
+    }
     records_free(&catalogue->records);
     floors_free(&catalogue->floors);
 }

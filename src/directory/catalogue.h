@@ -10,6 +10,7 @@ struct catalogue_options {
     /* Leaves out what is at or before this position, and reads hardly any of its manifests. */
     struct position after;
     const struct floors *floors; /* NULL, or those of a look whose `after` was no later */
+    uint64_t kept_bytes;         /* the memory for manifests of frames that will be opened */
     bool with_set_aside;         /* fills `set_aside`, and each set-aside range's `has_expired` */
     bool with_gone; /* if there is a hole, looks for manifests whose frames were deleted */
     /* May be NULL. Asked often; the look then fails with ERROR_INTERRUPTED. */
@@ -37,6 +38,7 @@ struct catalogue {
     bool has_undescribed;
     struct frame_name undescribed;
     struct records records;
+    struct kept_manifest *kept;
     struct floors floors; /* they make the next look faster */
 };
 
@@ -53,11 +55,12 @@ bool catalogue_is_overtaken(const struct catalogue *catalogue, uint64_t run, int
 /* ERROR_GAP, saying what is missing before chain.items[index]: a hole, or else its gap. */
 void catalogue_describe_hole(const struct catalogue *catalogue, size_t index, struct error *error);
 
-/* A frame of the catalogue, open. Its content is not checked yet. */
+/* A frame of the catalogue, open. Its content is not checked yet. The catalogue outlives it. */
 struct open_frame {
     struct file file;
     uint64_t size;
     bool is_described;
+    bool borrows_content;
     struct manifest manifest; /* made up from the link, unless it is described */
     struct update content;    /* what its manifest describes */
 };

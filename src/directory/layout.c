@@ -234,12 +234,13 @@ bool layout_flag_is_whole(const char *directory, const struct frame_files *files
     return is_whole;
 }
 
-bool layout_read_manifest(const char *directory, const char *file, struct manifest *manifest,
-                          bool *found, struct error *error)
+static bool read_manifest(const char *directory, const char *file, struct manifest *manifest,
+                          struct update *content, bool *found, struct error *error)
 {
     struct bytes text = {0};
     bool loaded = file_load(directory, file, MANIFEST_MAX_BYTES, &text, error);
-    *found = loaded && manifest_decode((const char *)text.data, text.size, manifest, NULL, error);
+    *found =
+        loaded && manifest_decode((const char *)text.data, text.size, manifest, content, error);
     bytes_free(&text);
     if (*found || error->kind == ERROR_DAMAGED || error->os_code == ENOENT ||
         error->os_code == ESTALE)
@@ -247,14 +248,31 @@ bool layout_read_manifest(const char *directory, const char *file, struct manife
     return loaded && failure_in(error, "%s/%s", directory, file);
 }
 
+bool layout_read_manifest(const char *directory, const char *file, struct manifest *manifest,
+                          bool *found, struct error *error)
+{
+    return read_manifest(directory, file, manifest, NULL, found, error);
+}
+
+bool layout_read_frame_content(const char *directory, const struct frame_name *name,
+                               struct manifest *manifest, struct update *content, bool *found,
+                               struct error *error)
+{
+    if (!read_manifest(directory, frame_files_of(name).manifest, manifest, content, found, error))
+        return false;
+    if (!*found || (manifest->sequence != 0 && manifest->name.step == name->step &&
+                    frame_strand_compare(&manifest->name, name) == 0))
+        return true;
+    *found = false;
+    if (content)
+        update_free(content);
+    return true;
+}
+
 bool layout_read_frame_manifest(const char *directory, const struct frame_name *name,
                                 struct manifest *manifest, bool *found, struct error *error)
 {
-    if (!layout_read_manifest(directory, frame_files_of(name).manifest, manifest, found, error))
-        return false;
-    *found = *found && manifest->sequence != 0 && manifest->name.step == name->step &&
-             frame_strand_compare(&manifest->name, name) == 0;
-    return true;
+    return layout_read_frame_content(directory, name, manifest, NULL, found, error);
 }
 
 static bool visit_run(const char *file, void *context, struct error *error)

@@ -83,5 +83,9 @@ bool layout_read_manifest(const char *directory, const char *file, struct manife
 /* The same, and `*found` is also false if it is not a manifest of that frame. */
 bool layout_read_frame_manifest(const char *directory, const struct frame_name *name,
                                 struct manifest *manifest, bool *found, struct error *error);
+/* The same. If it is found, `content` is the caller's to update_free; it may be NULL. */
+bool layout_read_frame_content(const char *directory, const struct frame_name *name,
+                               struct manifest *manifest, struct update *content, bool *found,
+                               struct error *error);
 /* 0 if no run has begun. */
 bool layout_newest_run(const struct layout *layout, uint64_t *run, struct error *error);

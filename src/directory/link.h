@@ -14,6 +14,13 @@ enum link_type {
     LINK_GONE       /* a manifest or a fold's record, without the frame */
 };
 
+/* A manifest as a look has read it, so that opening its frame need not read it again. */
+struct kept_manifest {
+    struct manifest manifest;
+    struct update content;
+    struct kept_manifest *next;
+};
+
 struct link {
     enum link_type type;
     bool is_fold;      /* it holds its kind's updates from first_step to last_step */
@@ -31,8 +38,9 @@ struct link {
     struct frame_name name;
     uint64_t frame_bytes;
     uint64_t frame_checksum;
-    uint64_t updates;  /* how many a range stands for */
-    uint64_t aside_by; /* the run that set it aside, or 0 */
+    const struct kept_manifest *kept; /* its catalogue's, or NULL */
+    uint64_t updates;                 /* how many a range stands for */
+    uint64_t aside_by;                /* the run that set it aside, or 0 */
 };
 
 /* Starts zeroed. */

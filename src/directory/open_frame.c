@@ -92,8 +92,13 @@ bool catalogue_open_frame(const struct catalogue *catalogue, const struct link *
     bool needs_flag = link->aside_by == 0 && where.staged_as == 0;
     if (!open_file(layout, &where, needs_flag, &frame->file, error) ||
         !file_size(&frame->file, &frame->size, error) ||
-        !read_manifest(layout, &where, frame, error))
+        (!link->kept && !read_manifest(layout, &where, frame, error)))
         return false;
+    if (link->kept) {
+        frame->is_described = frame->borrows_content = true;
+        frame->manifest = link->kept->manifest;
+        frame->content = link->kept->content;
+    }
     if (!frame->is_described)
         frame->manifest = make_up_manifest(link, frame->size);
     if (!position_equal(manifest_position(&frame->manifest), link->position) ||
@@ -130,5 +135,6 @@ bool open_frame_decode(const struct open_frame *frame, const uint8_t *data,
 void open_frame_close(struct open_frame *frame)
 {
     file_abandon(&frame->file);
-    update_free(&frame->content);
+    if (!frame->borrows_content)
+        update_free(&frame->content);
 }

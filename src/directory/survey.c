@@ -58,10 +58,23 @@ static bool visit_run(const char *file, void *context, struct error *error)
     return true;
 }
 
+/* Takes over `content`. */
+static const struct kept_manifest *keep(struct survey *survey, const struct manifest *manifest,
+                                        const struct update *content)
+{
+    struct kept_manifest *kept = alloc_zeroed(1, sizeof *kept);
+    *kept = (struct kept_manifest){*manifest, *content, survey->catalogue->kept};
+    survey->catalogue->kept = kept;
+    survey->kept_bytes +=
+        sizeof *kept + content->entry_count * (sizeof(struct entry) + ENTRY_MAX_NAME_BYTES);
+    return kept;
+}
+
 static void add_described(struct survey *survey, const struct manifest *manifest,
-                          enum link_type type)
+                          const struct update *content, enum link_type type)
 {
     struct link link = link_of_manifest(manifest);
+    link.kept = content ? keep(survey, manifest, content) : NULL;
     link.type = type;
     links_add(&survey->frames, &link);
     /* It began after the runs were listed, or its file was deleted. */
@@ -110,10 +123,13 @@ static bool read_strand(struct survey *survey, const struct listed_frame *frames
     while (at > 0) {
         const struct listed_frame *frame = &frames[--at];
         struct manifest manifest;
+        struct update room;
+        struct update *content =
+            frame->flagged && survey->kept_bytes < survey->options->kept_bytes ? &room : NULL;
         bool found;
         if (!check_interrupt(survey, error) ||
-            !layout_read_frame_manifest(catalogue->layout.manifests, &frame->name, &manifest,
-                                        &found, error))
+            !layout_read_frame_content(catalogue->layout.manifests, &frame->name, &manifest,
+                                       content, &found, error))
             return false;
         if (!found) {
             if (!ends_search(survey, frame, ++undescribed))
@@ -126,7 +142,7 @@ static bool read_strand(struct survey *survey, const struct listed_frame *frames
             if (!are_gone)
                 add_undescribed(survey, frame + undescribed, false);
         enum link_type present = frame->flagged ? LINK_FRAME : LINK_UNFLAGGED;
-        add_described(survey, &manifest, are_gone ? LINK_GONE : present);
+        add_described(survey, &manifest, content, are_gone ? LINK_GONE : present);
         if (!(frame->flagged || are_gone) ||
             position_before(survey->options->after, manifest_position(&manifest)) ||
             catalogue_is_overtaken(catalogue, manifest.run.number, frame->name.step))

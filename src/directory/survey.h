@@ -8,7 +8,8 @@ struct survey {
     const struct catalogue_options *options;
     struct frame_listing top; /* grouped by strand */
     int64_t lowest_start;     /* among the catalogue's runs that are clear */
-    struct links frames;      /* what the folders hold, whatever the records say of it */
+    uint64_t kept_bytes;
+    struct links frames; /* what the folders hold, whatever the records say of it */
 };
 
 /* The top, the runs, and the manifests of the top's frames, in that order. */

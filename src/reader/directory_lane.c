@@ -13,6 +13,7 @@
 #include "reader/directory_frame.h"
 #include "reader/directory_start.h"
 
+#define KEPT_MANIFEST_BYTES (32 * MIB)
 #define LOCAL_POLL (5 * MILLISECOND)
 #define REMOTE_POLL (50 * MILLISECOND)
 #define SLOWEST_POLL SECOND
@@ -122,6 +123,7 @@ static bool look(struct directory_reader *reader, bool in_any_case, struct error
     reader->catalogue.floors = (struct floors){0};
     struct catalogue_options options = {.after = reader->at,
                                         .floors = in_any_case ? NULL : &floors,
+                                        .kept_bytes = KEPT_MANIFEST_BYTES,
                                         .with_gone = true,
                                         .interrupted = reader->source->interrupted,
                                         .interrupt_context = reader->source->interrupt_context};
