@@ -1,8 +1,9 @@
 /* A partition is searched run by run: for where the run ends, and for its last sparse record at or
  * below the floor. Only what follows that is read. Records that landed late can mislead the search,
  * but what it then misses shows as a hole in the chain of positions, and a wider look follows. */
-#include <inttypes.h>
+#include <stdlib.h>
 
+#include "base/alloc.h"
 #include "base/clock.h"
 #include "reader/partition.h"
 #include "repair/search.h"
@@ -278,14 +279,29 @@ static bool read_runs(struct walk *walk, struct error *error)
     return !walk->has_skipped || check_tail(walk, at, error);
 }
 
+/* A jump waits for the fetch under way, which the broker holds while it has nothing to give. */
+static struct source with_short_fetches(struct source source)
+{
+    struct source_property *properties =
+        alloc_zeroed(source.property_count + 1, sizeof *properties);
+    properties[0] = (struct source_property){"fetch.wait.max.ms", "2"};
+    for (size_t i = 0; i < source.property_count; i++)
+        properties[i + 1] = source.properties[i];
+    source.properties = properties;
+    source.property_count++;
+    return source;
+}
+
 bool search_topic(struct search *search, bool awaited, struct lane_end *end, struct error *error)
 {
     bool is_whole = search->past.host == 0 && search->restore.hosts == 1;
     struct walk walk = {.search = search, .end = end};
+    struct source source = with_short_fetches(*search->source);
     walk.partition =
-        partition_open(search->source, is_whole ? LANE_WHOLE : search->past.host, error);
+        partition_open(&source, is_whole ? LANE_WHOLE : search->past.host, error);
     bool read = walk.partition && look_at_end(&walk, error) &&
                 (!awaited || await_current_run(&walk, error)) && read_runs(&walk, error);
     partition_close(walk.partition);
+    free((void *)source.properties);
     return read;
 }
