@@ -297,8 +297,7 @@ bool search_topic(struct search *search, bool awaited, struct lane_end *end, str
     bool is_whole = search->past.host == 0 && search->restore.hosts == 1;
     struct walk walk = {.search = search, .end = end};
     struct source source = with_short_fetches(*search->source);
-    walk.partition =
-        partition_open(&source, is_whole ? LANE_WHOLE : search->past.host, error);
+    walk.partition = partition_open(&source, is_whole ? LANE_WHOLE : search->past.host, error);
     bool read = walk.partition && look_at_end(&walk, error) &&
                 (!awaited || await_current_run(&walk, error)) && read_runs(&walk, error);
     partition_close(walk.partition);

@@ -254,7 +254,8 @@ enum verdict verdict_of(const struct search *search, int64_t *floor, struct erro
     for (const struct seen_run *run = first; run < end_of_runs(past); run++)
         if (run != checkpoint.run && run->run.start_step < *floor)
             *floor = run->run.start_step;
-    int64_t silent = search->restore.silent_start_step;
+    /* Each host's journal knows other runs, and all ranks must get one answer. */
+    int64_t silent = search->restore.hosts == 1 ? search->restore.silent_start_step : NO_STEP;
     if (silent != NO_STEP && silent < *floor)
         *floor = silent;
     if (*floor < past->floor)

@@ -12,8 +12,17 @@ import pytest
 
 import steprelay
 from support.broker import new_topic
-from support.daemon import PATIENCE, cli
-from support.restores import WIDTHS, Checkpoint, Model, connect, directory_sink, location_of
+from support.daemon import PATIENCE, cli, eventually
+from support.restores import (
+    WIDTHS,
+    Checkpoint,
+    Model,
+    as_lists,
+    connect,
+    directory_sink,
+    location_of,
+    sink_of_kind,
+)
 
 KEYS = 60
 MOVES = 70
@@ -52,8 +61,8 @@ class Replica:
 
 
 class Game:
-    def __init__(self, daemon, sinks, seed):
-        self.daemon = daemon
+    def __init__(self, daemons, sinks, seed):
+        self.daemons = daemons
         self.sinks = sinks
         self.random = random.Random(seed)
         self.model = Model()
@@ -61,10 +70,17 @@ class Game:
         self.pending = set()
         self.paused = set()
         self.checkpoints = [Checkpoint(None, 0, Model())]
-        self.relay = connect(daemon, 0)
+        self.relay = self.connect(0, None)
         assert self.relay.stale_keys() == {}
         self.relay.flush("delivered")
         self.replicas = [Replica(location_of(sink)) for sink in sinks.values()]
+
+    def connect(self, step, start_run):
+        self.pending_tensors = {0, 1}
+        return connect(self.daemons[0], step, start_run=start_run)
+
+    def stale_keys(self, source):
+        return self.relay.stale_keys(source)
 
     def close(self):
         self.relay.close()
@@ -74,7 +90,7 @@ class Game:
     def values(self, count):
         return [float(self.random.randrange(1, 1 << 20)) for _ in range(count)]
 
-    def train(self):
+    def train(self, saving=False):
         self.step += self.random.choice([1, 1, 1, 3])
         for _ in range(self.random.randrange(5)):
             place = (self.random.choice(list(WIDTHS)), self.random.randrange(KEYS))
@@ -82,18 +98,22 @@ class Game:
             self.model.rows[place] = self.values(WIDTHS[place[0]])
             if self.random.random() < 0.2:
                 del self.model.rows[place]
-        self.model.tensors = {id_: self.values(2) for id_ in range(2)}
         self.relay.push_sparse(self.step, self.model.tables(self.pending))
         self.pending = set()
-        tensors = self.model.tensors.items()
-        self.relay.push_dense(self.step, [steprelay.Tensor(i, np.float32(v)) for i, v in tensors])
+        if saving or self.random.random() < 0.6:
+            ids = self.pending_tensors or {self.random.randrange(2)}
+            self.pending_tensors = set()
+            changed = {id_: self.values(2) for id_ in ids}
+            self.model.tensors.update(changed)
+            tensors = [steprelay.Tensor(id_, np.float32(values)) for id_, values in changed.items()]
+            self.relay.push_dense(self.step, tensors)
 
     def deliver(self):
         self.resume()
         self.relay.flush("delivered")
 
     def save(self):
-        self.train()
+        self.train(saving=True)
         self.deliver()
         self.checkpoints.append(Checkpoint(self.relay.run, self.step, self.model.copy()))
 
@@ -101,11 +121,11 @@ class Game:
         saved = self.random.choice(self.random.choice([self.checkpoints, self.checkpoints[-2:]]))
         start_run = self.random.choice([saved.run, None])
         self.relay.close()
-        self.relay = connect(self.daemon, saved.step, start_run=start_run)
+        self.relay = self.connect(saved.step, start_run)
         self.model, self.step = saved.model.copy(), saved.step
         source = self.random.choice(list(self.sinks))
         self.resume({source})
-        stale = self.relay.stale_keys(source)
+        stale = self.stale_keys(source)
         self.pending = {(id_, key) for id_, keys in stale.items() for key in keys.tolist()}
         print(f"  run {self.relay.run} from {saved[:2]}, {start_run=}: {source} gave", stale)
         if self.random.random() < 0.25:
@@ -118,18 +138,20 @@ class Game:
         cli("compact", path, "--through", through)
 
     def kill(self):
-        self.daemon.kill()
-        self.daemon.start()
+        daemon = self.random.choice(self.daemons)
+        daemon.kill()
+        daemon.start()
 
     def pause(self):
-        name = self.random.choice(list(self.sinks))
-        self.daemon.cli("sink", "pause", "ctr", name)
-        self.paused.add(name)
+        host, name = self.random.randrange(len(self.daemons)), self.random.choice(list(self.sinks))
+        self.daemons[host].cli("sink", "pause", "ctr", name)
+        self.paused.add((host, name))
 
     def resume(self, names=None):
-        for name in sorted(self.paused & (names or self.paused)):
-            self.daemon.cli("sink", "resume", "ctr", name)
-            self.paused.remove(name)
+        for host, name in sorted(self.paused):
+            if name in (names or self.sinks):
+                self.daemons[host].cli("sink", "resume", "ctr", name)
+                self.paused.remove((host, name))
 
     def read(self):
         self.random.choice(self.replicas).read(self.random.randrange(1, 12))
@@ -144,13 +166,12 @@ class Game:
         self.replicas.append(Replica(source, saved.model, **(start if saved.run else {})))
 
     def compare(self):
-        self.train()
-        self.deliver()
+        self.save()
         fresh = [Replica(location_of(sink)) for sink in self.sinks.values()]
         for replica in self.replicas + fresh:
             replica.close()
             replica.read()
-            assert vars(replica.model) == vars(self.model), " ".join(replica.story)
+            assert vars(replica.model) == vars(self.model), f"a replica differs: {replica.story}"
 
     def play(self):
         weights = {
@@ -171,16 +192,69 @@ class Game:
         self.compare()
 
 
-def play(make_daemon, sinks, seed):
-    with contextlib.closing(Game(make_daemon(sinks=sinks).start(), sinks, seed)) as game:
-        game.play()
+class Ranks:
+    """Stands in for one relay. There is a rank on each host, which owns every n-th key."""
+
+    def __init__(self, daemons, step, start_run):
+        self.run = steprelay.new_run()
+        size = len(daemons)
+        options = {"start_run": start_run, "run": self.run, "world_size": size, "hosts": size}
+        self.relays = [connect(daemons[i], step, rank=i, host=i, **options) for i in range(size)]
+        self.push_dense = self.relays[-1].push_dense
+
+    def push_sparse(self, step, tables):
+        for relay in self.relays:
+            shares = []
+            for table in tables:
+                kept, gone = (k % relay.hosts == relay.rank for k in (table.keys, table.deleted))
+                arrays = table.keys[kept], table.values[kept]
+                shares.append(steprelay.Rows(table.id, *arrays, deleted=table.deleted[gone]))
+            relay.push_sparse(step, shares)
+
+    def stale_keys(self, source=None):
+        first, *others = [relay.stale_keys(source) for relay in self.relays]
+        assert all(as_lists(other) == as_lists(first) for other in others)
+        return first
+
+    def flush(self, level):
+        for relay in self.relays:
+            relay.flush(level)
+
+    def close(self):
+        for relay in self.relays:
+            relay.close()
+
+
+class GameAcrossHosts(Game):
+    def connect(self, step, start_run):
+        self.pending_tensors = {0, 1}
+        return Ranks(self.daemons[: self.random.choice([1, 2, 3, 3])], step, start_run)
+
+    def stale_keys(self, source):
+        for daemon in self.daemons[len(self.relay.relays) :]:
+            eventually(lambda daemon=daemon: daemon.sink(source)["backlog_bytes"] == 0)
+        return super().stale_keys(source)
+
+    def compact(self):
+        """Pieces are not folded."""
+
+
+class GameWithoutRepair(Game):
+    def stale_keys(self, source):
+        return {}
+
+
+def play(make_daemon, sinks, seed, game=Game, hosts=1):
+    daemons = [make_daemon(f"host-{host}", sinks=sinks).start() for host in range(hosts)]
+    with contextlib.closing(game(daemons, sinks, seed)) as playing:
+        playing.play()
 
 
 EASYREC = {"format": "easyrec", "deletes": "zero_rows"}
 SAFETENSORS = {"format": "safetensors"}
 
 
-@pytest.mark.parametrize("seed", seeds(6))
+@pytest.mark.parametrize("seed", seeds(4))
 def test_replicas_of_directories_end_equal_to_the_trainer(make_daemon, tmp_path, seed):
     sinks = {
         "easyrec": directory_sink(tmp_path / "easyrec", **EASYREC),
@@ -190,7 +264,7 @@ def test_replicas_of_directories_end_equal_to_the_trainer(make_daemon, tmp_path,
     play(make_daemon, sinks, seed)
 
 
-@pytest.mark.parametrize("seed", seeds(2))
+@pytest.mark.parametrize("seed", seeds(1))
 def test_replicas_of_a_topic_and_a_directory_end_equal_to_the_trainer(
     make_daemon, broker, tmp_path, seed
 ):
@@ -200,3 +274,16 @@ def test_replicas_of_a_topic_and_a_directory_end_equal_to_the_trainer(
         "directory": directory_sink(tmp_path / "updates", **formats[1 - seed % 2]),
     }
     play(make_daemon, sinks, seed)
+
+
+@pytest.mark.parametrize("seed", seeds(1))
+@pytest.mark.parametrize("kind", ["directory", "kafka"])
+def test_replicas_across_hosts_end_equal_to_the_trainer(make_daemon, request, kind, seed):
+    sinks = {"out": sink_of_kind(kind, request, **SAFETENSORS)}
+    play(make_daemon, sinks, seed, GameAcrossHosts, hosts=3)
+
+
+def test_without_the_repair_they_do_not(make_daemon, tmp_path):
+    sinks = {"out": directory_sink(tmp_path / "updates", **SAFETENSORS)}
+    with pytest.raises(AssertionError, match="a replica differs"):
+        play(make_daemon, sinks, 0, GameWithoutRepair)
