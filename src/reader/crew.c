@@ -7,6 +7,14 @@
 #include "base/clock.h"
 #include "reader/absent.h"
 #include "reader/scout.h"
+#include "reader/survey.h"
+
+/* A round of the lanes that takes this long is finished by threads, if enough lanes are left. */
+#define SLOW_ROUND (2 * MILLISECOND)
+
+enum {
+    FEWEST_TOGETHER = 3
+};
 
 struct member {
     struct tap tap;
@@ -16,6 +24,7 @@ struct member {
 struct crew {
     struct weave weave;
     struct scout scout;
+    struct survey survey;
     struct member *members;
     uint32_t count;
     bool ends_are_old; /* they were seen by a call that failed */
@@ -79,8 +88,9 @@ struct crew *crew_open(const struct lane_backend *backend, const struct source *
     struct crew *crew = alloc_zeroed(1, sizeof *crew);
     crew->count = run->placement.hosts;
     crew->members = alloc_zeroed(crew->count, sizeof *crew->members);
+    survey_init(&crew->survey, source);
     for (uint32_t host = 0; host < crew->count; host++)
-        crew->members[host].tap = tap_make(backend, source, host, *start);
+        crew->members[host].tap = tap_make(backend, &crew->survey.source, host, *start);
     scout_init(&crew->scout, backend, source, run->run.number);
 
     struct weave_start from = {.floor = NO_STEP, .omit_through = NO_STEP};
@@ -102,13 +112,10 @@ static bool is_open(const struct crew *crew, uint32_t host)
     return !crew->weave.tracks.hosts[host].is_closed && !crew->members[host].at_end;
 }
 
-static bool read_once(struct crew *crew, uint32_t host, uint64_t patience, uint64_t deadline,
-                      struct error *error)
+static void take_in(struct crew *crew, uint32_t host)
 {
     struct member *member = &crew->members[host];
     struct host_track *lane = &crew->weave.tracks.hosts[host];
-    if (!tap_look(&member->tap, patience, deadline, error))
-        return failure_in(error, "host %" PRIu32 " of run %" PRIu64, host, run_of(crew));
     const struct held_update *ahead = member->tap.ahead;
     if (!ahead) {
         member->at_end = true;
@@ -119,7 +126,62 @@ static bool read_once(struct crew *crew, uint32_t host, uint64_t patience, uint6
         lane->is_closed = ahead->manifest.run.number > run_of(crew);
         tap_drop(&member->tap);
     }
+}
+
+static bool fail_on(const struct crew *crew, uint32_t host, struct error *error)
+{
+    return failure_in(error, "host %" PRIu32 " of run %" PRIu64, host, run_of(crew));
+}
+
+static bool read_once(struct crew *crew, uint32_t host, uint64_t patience, uint64_t deadline,
+                      struct error *error)
+{
+    if (!tap_look(&crew->members[host].tap, patience, deadline, error))
+        return fail_on(crew, host, error);
+    take_in(crew, host);
     return true;
+}
+
+static bool read_together(struct crew *crew, const uint32_t *hosts, size_t count, uint64_t deadline,
+                          struct error *error)
+{
+    struct sighting *sightings = alloc_zeroed(count, sizeof *sightings);
+    for (size_t i = 0; i < count; i++)
+        sightings[i].tap = &crew->members[hosts[i]].tap;
+    bool ok = survey_look(&crew->survey, sightings, count, deadline, error);
+    for (size_t i = 0; i < count && !crew->is_broken; i++) {
+        if (sightings[i].ok) {
+            take_in(crew, hosts[i]);
+        } else if (ok) {
+            *error = sightings[i].error;
+            ok = fail_on(crew, hosts[i], error);
+        }
+    }
+    free(sightings);
+    return ok;
+}
+
+static bool read_each(struct crew *crew, const uint32_t *hosts, size_t count, uint64_t deadline,
+                      struct error *error)
+{
+    uint64_t began = clock_steady();
+    for (size_t i = 0; i < count && !crew->is_broken; i++) {
+        if (i > 0 && count - i >= FEWEST_TOGETHER && clock_steady() - began > SLOW_ROUND)
+            return read_together(crew, hosts + i, count - i, deadline, error);
+        if (!read_once(crew, hosts[i], 0, deadline, error))
+            return false;
+    }
+    return true;
+}
+
+static bool is_due(struct crew *crew, uint32_t host)
+{
+    struct position position;
+    if (tracks_rewind(&crew->weave.tracks, host, &position)) {
+        tap_move(&crew->members[host].tap, start_after(position));
+        crew->members[host].at_end = false;
+    }
+    return is_open(crew, host) && weave_wants(&crew->weave, host);
 }
 
 /* One update from each in turn, so that no lane is read far for a rank that is in another. All are
@@ -129,19 +191,17 @@ static bool read_wanted(struct crew *crew, uint64_t deadline, struct error *erro
     for (uint32_t host = 0; host < crew->count; host++)
         if (!tap_open(&crew->members[host].tap, error))
             return false;
-    for (bool more = true; more;) {
+    for (bool more = true; more && !crew->is_broken;) {
         more = false;
-        for (uint32_t host = 0; host < crew->count && !crew->is_broken; host++) {
-            struct position position;
-            if (tracks_rewind(&crew->weave.tracks, host, &position)) {
-                tap_move(&crew->members[host].tap, start_after(position));
-                crew->members[host].at_end = false;
-            }
-            if (!is_open(crew, host) || !weave_wants(&crew->weave, host))
-                continue;
-            if (!read_once(crew, host, 0, deadline, error))
+        for (uint32_t host = 0; host < crew->count;) {
+            uint32_t due[SURVEY_MAX_TAPS];
+            size_t count = 0;
+            for (; host < crew->count && count < COUNT_OF(due); host++)
+                if (is_due(crew, host))
+                    due[count++] = host;
+            if (!read_each(crew, due, count, deadline, error))
                 return false;
-            more = true;
+            more |= count > 0;
         }
     }
     return true;

@@ -1,0 +1,30 @@
+/* Looks at many taps at once. To learn that a lane has nothing more takes a round trip, and one
+ * after the other, those of many hosts would add up to seconds. Its threads end with each call. */
+#pragma once
+
+#include <stdatomic.h>
+
+#include "reader/tap.h"
+
+enum {
+    SURVEY_MAX_TAPS = 64
+};
+
+/* It must not be moved. */
+struct survey {
+    /* For the taps: the reader's, whose `interrupted` only the reader's own thread ever calls. */
+    struct source source;
+    const struct source *original;
+    atomic_bool is_interrupted;
+};
+
+struct sighting {
+    struct tap *tap;
+    bool ok;
+    struct error error;
+};
+
+void survey_init(struct survey *survey, const struct source *source);
+/* As tap_look on each, with no patience. It fails only with ERROR_INTERRUPTED. */
+bool survey_look(struct survey *survey, struct sighting *sightings, size_t count, uint64_t deadline,
+                 struct error *error);
