@@ -3,7 +3,7 @@
  *
  * A call that can fail returns false or NULL, and fills `error` unless that is NULL. One thread at
  * a time may use a reader. The library keeps no pointer that it is given, except
- * `interrupt_context`. It prints nothing, and starts threads only for a Kafka source. In a forked
+ * `interrupt_context`. It prints nothing, and its threads take no signals. In a forked
  * child, calls on the parent's reader fail and closing it does nothing; updates stay valid. */
 #ifndef STEPRELAY_READER_H
 #define STEPRELAY_READER_H
