@@ -19,9 +19,9 @@ void tracks_init(struct tracks *tracks, const struct placement *placement, int64
     tracks->hosts = alloc_zeroed(tracks->host_count, sizeof *tracks->hosts);
     for (uint32_t rank = 0; rank < tracks->world_size; rank++)
         tracks->ranks[rank] =
-            (struct rank_track){.host = LANE_WHOLE, .seen_step = NO_STEP, .step_at_mark = NO_STEP};
+            (struct rank_track){.host = LANE_WHOLE, .barrier = NO_STEP, .barrier_at_mark = NO_STEP};
     for (uint32_t host = 0; host < tracks->host_count; host++)
-        tracks->hosts[host].seen = (struct lane_progress){{0}, NO_STEP, NO_STEP};
+        tracks->hosts[host].seen = (struct lane_progress){.newest_step = NO_STEP};
 }
 
 static uint64_t cost_of(const struct held_update *held)
@@ -61,10 +61,10 @@ static void empty(struct track *track)
 
 void tracks_free(struct tracks *tracks)
 {
-    for (uint32_t rank = 0; rank < tracks->world_size; rank++)
+    for (uint32_t rank = 0; rank < tracks->world_size; rank++) {
         empty(&tracks->ranks[rank].pieces);
-    for (uint32_t host = 0; host < tracks->host_count; host++)
-        empty(&tracks->hosts[host].wholes);
+        empty(&tracks->ranks[rank].wholes);
+    }
     free(tracks->ranks);
     free(tracks->hosts);
     *tracks = (struct tracks){0};
@@ -81,7 +81,7 @@ static void set_mark(struct tracks *tracks, uint32_t host)
     tracks->hosts[host].mark = tracks->hosts[host].seen;
     for (uint32_t rank = 0; rank < tracks->world_size; rank++)
         if (tracks->ranks[rank].host == host)
-            tracks->ranks[rank].step_at_mark = tracks->ranks[rank].seen_step;
+            tracks->ranks[rank].barrier_at_mark = tracks->ranks[rank].barrier;
 }
 
 static bool push(struct tracks *tracks, uint32_t host, struct track *track, struct queued item)
@@ -112,55 +112,54 @@ static void lower_next_step(struct tracks *tracks, int64_t step)
         tracks->next_step = step;
 }
 
-static bool add_piece(struct tracks *tracks, uint32_t host, struct held_update *held)
+static bool add_piece(struct tracks *tracks, struct rank_track *rank, struct held_update *held)
+{
+    struct host_track *lane = &tracks->hosts[rank->host];
+    int64_t step = held->update.step;
+    bool kept = step > tracks->floor &&
+                push(tracks, rank->host, &rank->pieces, (struct queued){.held = held});
+    if (kept && rank->pieces.count == 1) {
+        lane->dry_ranks--;
+        tracks->ranks_with_pieces++;
+        lower_next_step(tracks, step);
+    }
+    rank->barrier = max_step(rank->barrier, step);
+    lane->seen.newest_step = max_step(lane->seen.newest_step, step);
+    return kept;
+}
+
+/* It follows all that its own rank pushed before, and its host's pieces up to its own step. Only
+ * the lane's content decides that, so every reader puts it in the same place. */
+static bool add_whole(struct tracks *tracks, struct rank_track *rank, struct held_update *held)
+{
+    int64_t begun = tracks->hosts[rank->host].seen.newest_step;
+    int64_t barrier =
+        max_step(rank->barrier, held->update.step < begun ? held->update.step : begun);
+    bool kept = push(tracks, rank->host, &rank->wholes, (struct queued){held, barrier, NULL});
+    rank->barrier = barrier;
+    return kept;
+}
+
+void tracks_add(struct tracks *tracks, uint32_t host, struct held_update *held)
 {
     struct host_track *lane = &tracks->hosts[host];
     struct rank_track *rank = &tracks->ranks[held->manifest.placement.rank];
-    int64_t step = held->update.step;
     if (rank->host == LANE_WHOLE) {
         rank->host = host;
         tracks->placed_ranks++;
         lane->rank_count++;
         lane->dry_ranks++;
     }
-    bool kept =
-        step > tracks->floor && push(tracks, host, &rank->pieces, (struct queued){.held = held});
-    if (kept && rank->pieces.count == 1) {
-        lane->dry_ranks--;
-        tracks->ranks_with_pieces++;
-        lower_next_step(tracks, step);
-    }
-    rank->seen_step = step;
-    lane->seen.newest_step = max_step(lane->seen.newest_step, step);
-    return kept;
-}
-
-/* It follows its own rank's pieces, and its host's up to its own step. Only the lane's content
- * decides that, so every reader puts it in the same place. */
-static bool add_whole(struct tracks *tracks, uint32_t host, struct held_update *held)
-{
-    struct host_track *lane = &tracks->hosts[host];
-    int64_t begun = lane->seen.newest_step;
-    int64_t barrier = max_step(tracks->ranks[held->manifest.placement.rank].seen_step,
-                               held->update.step < begun ? held->update.step : begun);
-    barrier = max_step(barrier, lane->seen.barrier);
-    bool kept = push(tracks, host, &lane->wholes, (struct queued){held, barrier, NULL});
-    lane->seen.barrier = barrier;
-    return kept;
-}
-
-void tracks_add(struct tracks *tracks, uint32_t host, struct held_update *held)
-{
-    bool kept = held->update.kind == KIND_SPARSE ? add_piece(tracks, host, held)
-                                                 : add_whole(tracks, host, held);
-    tracks->hosts[host].seen.position = manifest_position(&held->manifest);
+    bool kept = held->update.kind == KIND_SPARSE ? add_piece(tracks, rank, held)
+                                                 : add_whole(tracks, rank, held);
+    lane->seen.position = manifest_position(&held->manifest);
     if (!kept)
         held->release(held);
 }
 
-struct held_update *tracks_take_whole(struct tracks *tracks, uint32_t host)
+struct held_update *tracks_take_whole(struct tracks *tracks, uint32_t rank)
 {
-    return pop(tracks, &tracks->hosts[host].wholes, &tracks->hosts[host]);
+    return pop(tracks, &tracks->ranks[rank].wholes, &tracks->hosts[tracks->ranks[rank].host]);
 }
 
 void tracks_pass_step(struct tracks *tracks, bool release)
@@ -189,12 +188,12 @@ bool tracks_rewind(struct tracks *tracks, uint32_t host, struct position *positi
         return false;
     lane->seen = lane->mark;
     lane->mark = (struct lane_progress){0};
-    lane->must_rewind = lane->is_closed = lane->wholes.dropping = false;
+    lane->must_rewind = lane->is_closed = false;
     for (uint32_t i = 0; i < tracks->world_size; i++) {
         struct rank_track *rank = &tracks->ranks[i];
         if (rank->host == host) {
-            rank->seen_step = rank->step_at_mark;
-            rank->pieces.dropping = false;
+            rank->barrier = rank->barrier_at_mark;
+            rank->pieces.dropping = rank->wholes.dropping = false;
         }
     }
     *position = lane->seen.position;

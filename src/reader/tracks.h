@@ -1,6 +1,6 @@
 /* What has been read of one run's lanes and not yet given out. No I/O.
  *
- * Each rank has a track of its pieces, and each host one of its dense and state updates. A lane is
+ * Each rank has a track of its pieces, and one of its dense and state updates. A lane is
  * read only for a track that has run dry, so a host that lags makes nothing pile up. Ranks that are
  * steps apart within one lane do. What finds no room is dropped, and read again in its turn. */
 #pragma once
@@ -30,20 +30,19 @@ struct track {
 
 struct rank_track {
     struct track pieces;
-    uint32_t host;     /* LANE_WHOLE until a piece shows it */
-    int64_t seen_step; /* of its last piece in the lane, as far as that has been read */
-    int64_t step_at_mark;
+    struct track wholes;
+    uint32_t host;   /* LANE_WHOLE until an update shows it */
+    int64_t barrier; /* of its next update, as far as the lane has been read */
+    int64_t barrier_at_mark;
 };
 
 /* As far as a lane has been read. */
 struct lane_progress {
     struct position position;
     int64_t newest_step; /* among its pieces */
-    int64_t barrier;
 };
 
 struct host_track {
-    struct track wholes;
     struct lane_progress seen;
     struct lane_progress mark; /* just before the first update that was dropped; else zeros */
     uint32_t rank_count;
@@ -72,7 +71,7 @@ void tracks_free(struct tracks *tracks);
 bool tracks_have_room(const struct tracks *tracks, uint32_t host);
 /* Takes over the next update of the host's lane. Its rank is in range, and on no other host. */
 void tracks_add(struct tracks *tracks, uint32_t host, struct held_update *held);
-struct held_update *tracks_take_whole(struct tracks *tracks, uint32_t host);
+struct held_update *tracks_take_whole(struct tracks *tracks, uint32_t rank);
 /* Forgets the pieces of next_step, and releases them unless they have a new owner. */
 void tracks_pass_step(struct tracks *tracks, bool release);
 /* True if the host's lane must now be read again, from after `*position`. */

@@ -96,12 +96,20 @@ bool weave_add(struct weave *weave, uint32_t host, struct held_update *held, str
     return belongs;
 }
 
-static const struct held_update *ready_whole(const struct weave *weave, uint32_t host)
+static const struct held_update *ready_whole(const struct weave *weave, uint32_t rank)
 {
-    const struct queued *head = weave->tracks.hosts[host].wholes.head;
+    const struct queued *head = weave->tracks.ranks[rank].wholes.head;
     bool ready =
         head && (head->barrier <= weave->at.step || head->barrier < weave->tracks.next_step);
     return ready ? head->held : NULL;
+}
+
+static bool has_ready_whole(const struct weave *weave, uint32_t host)
+{
+    for (uint32_t rank = 0; rank < weave->tracks.world_size; rank++)
+        if (weave->tracks.ranks[rank].host == host && ready_whole(weave, rank))
+            return true;
+    return false;
 }
 
 static bool has_silent_host(const struct tracks *tracks)
@@ -116,7 +124,8 @@ bool weave_wants(const struct weave *weave, uint32_t host)
 {
     const struct tracks *tracks = &weave->tracks;
     const struct host_track *lane = &tracks->hosts[host];
-    if (ready_whole(weave, host))
+    /* Another rank's update of a lower step may lie behind one that is ready. */
+    if (!tracks_have_room(tracks, host) && has_ready_whole(weave, host))
         return false;
     if (lane->dry_ranks > 0 || tracks->placed_ranks == tracks->world_size)
         return lane->dry_ranks > 0;
@@ -135,16 +144,16 @@ static uint64_t digest_of(const struct update *update)
     return digest;
 }
 
-static bool check_whole(const struct weave *weave, uint32_t host, const struct update *update,
+static bool check_whole(const struct weave *weave, uint32_t rank, const struct update *update,
                         struct error *error)
 {
     const struct last_whole *last = &weave->last[update->kind];
     const char *kind = kind_name(update->kind);
     if (update->step <= last->step)
         return failure(error, ERROR_RANKS,
-                       "%s step %" PRId64 " from host %" PRIu32 " follows another %s update, of "
-                       "step %" PRId64 ", from host %" PRIu32 "; push %s updates from one rank",
-                       kind, update->step, host, kind, last->step, last->host, kind);
+                       "%s step %" PRId64 " from rank %" PRIu32 " follows another %s update, of "
+                       "step %" PRId64 ", from rank %" PRIu32 "; push %s updates from one rank",
+                       kind, update->step, rank, kind, last->step, last->rank, kind);
     if (weave->to_skip[update->kind] == 0 &&
         weave->at.since[update->kind] == milestone_most_since(update->kind))
         return failure(error, ERROR_RANKS,
@@ -155,21 +164,21 @@ static bool check_whole(const struct weave *weave, uint32_t host, const struct u
     return true;
 }
 
-static enum weave_result next_whole(struct weave *weave, uint32_t host, struct held_update **held,
+static enum weave_result next_whole(struct weave *weave, uint32_t rank, struct held_update **held,
                                     struct error *error)
 {
-    const struct update *update = &ready_whole(weave, host)->update;
+    const struct update *update = &ready_whole(weave, rank)->update;
     enum update_kind kind = update->kind;
     bool wanted = update->step > weave->start.omit_through &&
                   !(weave->start.has_milestone && weave->at.step < weave->start.milestone.step);
     if (!weave->is_placed && wanted && weave->start.omit_through != NO_STEP)
         return WEAVE_BEGAN_LATE;
 
-    struct last_whole last = {update->step, host, weave->is_placed ? digest_of(update) : 0};
+    struct last_whole last = {update->step, rank, weave->is_placed ? digest_of(update) : 0};
     /* Replicas of a model on several hosts may each push the same. */
     bool counts = weave->is_placed &&
                   (last.step != weave->last[kind].step || last.digest != weave->last[kind].digest);
-    if (counts && !check_whole(weave, host, update, error)) {
+    if (counts && !check_whole(weave, rank, update, error)) {
         weave->broken_step = update->step;
         return WEAVE_FAILED;
     }
@@ -181,7 +190,7 @@ static enum weave_result next_whole(struct weave *weave, uint32_t host, struct h
         else
             weave->at.since[kind]++;
     }
-    struct held_update *whole = tracks_take_whole(&weave->tracks, host);
+    struct held_update *whole = tracks_take_whole(&weave->tracks, rank);
     if (counts && wanted) {
         *held = whole;
         return WEAVE_GAVE;
@@ -247,21 +256,21 @@ enum weave_result weave_next(struct weave *weave, struct held_update **held, str
 {
     const struct tracks *tracks = &weave->tracks;
     const struct held_update *first = NULL;
-    uint32_t first_host = 0;
-    bool may_come = false;
-    for (uint32_t host = 0; host < tracks->host_count; host++) {
-        const struct held_update *whole = ready_whole(weave, host);
-        if (whole && (!first || comes_before(whole, first))) {
+    for (uint32_t rank = 0; rank < tracks->world_size; rank++) {
+        const struct held_update *whole = ready_whole(weave, rank);
+        if (whole && (!first || comes_before(whole, first)))
             first = whole;
-            first_host = host;
-        }
-        may_come |= !tracks->hosts[host].is_closed && weave_wants(weave, host);
     }
     *held = NULL;
-    if (!first && tracks->ranks_with_pieces < tracks->world_size)
-        return may_come ? WEAVE_WAITS : WEAVE_ENDED;
-    enum weave_result result =
-        first ? next_whole(weave, first_host, held, error) : next_step(weave, held, error);
+    if (!first && tracks->ranks_with_pieces < tracks->world_size) {
+        for (uint32_t host = 0; host < tracks->host_count; host++)
+            if (!tracks->hosts[host].is_closed && weave_wants(weave, host))
+                return WEAVE_WAITS;
+        return WEAVE_ENDED;
+    }
+    enum weave_result result = first
+                                   ? next_whole(weave, first->manifest.placement.rank, held, error)
+                                   : next_step(weave, held, error);
     if (*held) {
         (*held)->manifest.sequence = milestone_sequence(&weave->at);
         (*held)->manifest.name.is_piece = false;

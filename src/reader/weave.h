@@ -1,8 +1,8 @@
 /* Puts what the hosts of one run wrote into one order. No I/O.
  *
  * Sparse steps come in order, each once all its pieces are there. Between two of them come the
- * dense and state updates that were pushed there: each host's in its own order, and those of
- * different hosts by step and then by the time of the push. */
+ * dense and state updates that were pushed there: each rank's in its own order, and those of
+ * different ranks by step and then by the time of the push. */
 #pragma once
 
 #include "reader/joined.h"
@@ -20,7 +20,7 @@ struct weave_start {
 /* The last dense or state update. */
 struct last_whole {
     int64_t step;
-    uint32_t host;
+    uint32_t rank;
     uint64_t digest;
 };
 

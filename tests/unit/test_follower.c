@@ -245,6 +245,21 @@ START_TEST(a_whole_update_follows_what_its_host_had_begun)
 }
 END_TEST
 
+START_TEST(ranks_of_one_host_may_take_turns_with_dense_updates)
+{
+    begin(_i);
+    struct job job = start(1, NO_STEP, 3, 2);
+    push(&job, 0, KIND_SPARSE, 1);
+    push(&job, 0, KIND_DENSE, 2);
+    push(&job, 0, KIND_SPARSE, 2);
+    push(&job, 2, KIND_DENSE, 1);
+    for (int64_t step = 1; step <= 2; step++)
+        for (uint32_t rank = 1; rank <= 2; rank++)
+            push(&job, rank, KIND_SPARSE, step);
+    expect_all(from_start, "1s1 1d1 1d2 1s2");
+}
+END_TEST
+
 START_TEST(a_position_resumes_exactly_also_if_two_hosts_raced)
 {
     begin(_i);
@@ -422,7 +437,7 @@ START_TEST(two_hosts_may_push_one_dense_step_only_if_it_is_the_same)
     expect_all(from_start, "1d1");
     push(&job, 0, KIND_DENSE, 2);
     push(&job, 1, KIND_DENSE, 2);
-    expect_failure_of_all(ERROR_RANKS, "dense step 2 from host 1 follows another dense update");
+    expect_failure_of_all(ERROR_RANKS, "dense step 2 from rank 1 follows another dense update");
 }
 END_TEST
 
@@ -470,20 +485,19 @@ START_TEST(one_hosts_share_is_refused_as_a_source)
 END_TEST
 
 /* Every rank plays the same script at its own pace, and stops somewhere. Between two sparse steps
- * one host pushes the rest. Adds to `expected` what is whole, and gives the last such step. */
+ * one rank pushes the rest. Adds to `expected` what is whole, and gives the last such step. */
 static int64_t play_run(const struct job *job, struct reading *expected)
 {
     struct given script[24];
     uint32_t pushers[COUNT_OF(script)];
     size_t length = 0;
-    uint32_t first_pusher = (uint32_t)sample_below(job->world_size - job->hosts + 1);
-    uint32_t pusher = first_pusher;
+    uint32_t pusher = (uint32_t)sample_below(job->world_size);
     for (int64_t step = job->run.start_step + 1; length + KIND_COUNT <= COUNT_OF(script); step++) {
         static const enum update_kind kinds[] = {KIND_SPARSE, KIND_DENSE, KIND_STATE};
         for (size_t i = 0; i < KIND_COUNT; i++) {
             if (sample_below(2))
                 continue;
-            pusher = i == 0 ? first_pusher + (uint32_t)sample_below(job->hosts) : pusher;
+            pusher = i == 0 ? (uint32_t)sample_below(job->world_size) : pusher;
             pushers[length] = pusher;
             script[length++] = (struct given){{job->run.number, 0}, kinds[i], step};
         }
@@ -591,6 +605,7 @@ Suite *test_suite(void)
     const TTest *in_both_sinks[] = {
         a_step_waits_for_its_last_piece_and_says_whose,
         a_whole_update_follows_what_its_host_had_begun,
+        ranks_of_one_host_may_take_turns_with_dense_updates,
         a_position_resumes_exactly_also_if_two_hosts_raced,
         a_new_run_waits_for_the_backlog_of_the_hosts_that_it_keeps,
         a_run_on_fewer_hosts_ends_the_wait_for_a_lost_one,
