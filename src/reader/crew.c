@@ -6,8 +6,8 @@
 #include "base/alloc.h"
 #include "base/clock.h"
 #include "reader/absent.h"
+#include "reader/lookout.h"
 #include "reader/scout.h"
-#include "reader/survey.h"
 
 /* A round of the lanes that takes this long is finished by threads, if enough lanes are left. */
 #define SLOW_ROUND (2 * MILLISECOND)
@@ -24,7 +24,7 @@ struct member {
 struct crew {
     struct weave weave;
     struct scout scout;
-    struct survey survey;
+    struct lookout lookout;
     struct member *members;
     uint32_t count;
     bool ends_are_old; /* they were seen by a call that failed */
@@ -88,9 +88,9 @@ struct crew *crew_open(const struct lane_backend *backend, const struct source *
     struct crew *crew = alloc_zeroed(1, sizeof *crew);
     crew->count = run->placement.hosts;
     crew->members = alloc_zeroed(crew->count, sizeof *crew->members);
-    survey_init(&crew->survey, source);
+    lookout_init(&crew->lookout, source);
     for (uint32_t host = 0; host < crew->count; host++)
-        crew->members[host].tap = tap_make(backend, &crew->survey.source, host, *start);
+        crew->members[host].tap = tap_make(backend, &crew->lookout.source, host, *start);
     scout_init(&crew->scout, backend, source, run->run.number);
 
     struct weave_start from = {.floor = NO_STEP, .omit_through = NO_STEP};
@@ -148,7 +148,7 @@ static bool read_together(struct crew *crew, const uint32_t *hosts, size_t count
     struct sighting *sightings = alloc_zeroed(count, sizeof *sightings);
     for (size_t i = 0; i < count; i++)
         sightings[i].tap = &crew->members[hosts[i]].tap;
-    bool ok = survey_look(&crew->survey, sightings, count, deadline, error);
+    bool ok = lookout_look(&crew->lookout, sightings, count, deadline, error);
     for (size_t i = 0; i < count && !crew->is_broken; i++) {
         if (sightings[i].ok) {
             take_in(crew, hosts[i]);
@@ -194,7 +194,7 @@ static bool read_wanted(struct crew *crew, uint64_t deadline, struct error *erro
     for (bool more = true; more && !crew->is_broken;) {
         more = false;
         for (uint32_t host = 0; host < crew->count;) {
-            uint32_t due[SURVEY_MAX_TAPS];
+            uint32_t due[LOOKOUT_MAX_TAPS];
             size_t count = 0;
             for (; host < crew->count && count < COUNT_OF(due); host++)
                 if (is_due(crew, host))

@@ -7,11 +7,11 @@
 #include "reader/tap.h"
 
 enum {
-    SURVEY_MAX_TAPS = 64
+    LOOKOUT_MAX_TAPS = 64
 };
 
 /* It must not be moved. */
-struct survey {
+struct lookout {
     /* For the taps: the reader's, whose `interrupted` only the reader's own thread ever calls. */
     struct source source;
     const struct source *original;
@@ -24,7 +24,7 @@ struct sighting {
     struct error error;
 };
 
-void survey_init(struct survey *survey, const struct source *source);
+void lookout_init(struct lookout *lookout, const struct source *source);
 /* As tap_look on each, with no patience. It fails only with ERROR_INTERRUPTED. */
-bool survey_look(struct survey *survey, struct sighting *sightings, size_t count, uint64_t deadline,
-                 struct error *error);
+bool lookout_look(struct lookout *lookout, struct sighting *sightings, size_t count,
+                  uint64_t deadline, struct error *error);

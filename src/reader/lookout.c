@@ -1,4 +1,4 @@
-#include "reader/survey.h"
+#include "reader/lookout.h"
 
 #include <time.h>
 
@@ -19,16 +19,16 @@ static _Thread_local bool is_on_errand;
 
 static bool interrupted(void *context)
 {
-    struct survey *survey = context;
+    struct lookout *lookout = context;
     struct error ignored;
-    return is_on_errand ? survey->is_interrupted : !source_may_go_on(survey->original, &ignored);
+    return is_on_errand ? lookout->is_interrupted : !source_may_go_on(lookout->original, &ignored);
 }
 
-void survey_init(struct survey *survey, const struct source *source)
+void lookout_init(struct lookout *lookout, const struct source *source)
 {
-    *survey = (struct survey){.source = *source, .original = source};
-    survey->source.interrupted = interrupted;
-    survey->source.interrupt_context = survey;
+    *lookout = (struct lookout){.source = *source, .original = source};
+    lookout->source.interrupted = interrupted;
+    lookout->source.interrupt_context = lookout;
 }
 
 static void *run_errand(void *context)
@@ -47,20 +47,20 @@ static bool await_errand(const struct errand *errand)
     return pthread_clockjoin_np(errand->thread, NULL, CLOCK_MONOTONIC, &time) == 0;
 }
 
-bool survey_look(struct survey *survey, struct sighting *sightings, size_t count, uint64_t deadline,
-                 struct error *error)
+bool lookout_look(struct lookout *lookout, struct sighting *sightings, size_t count,
+                  uint64_t deadline, struct error *error)
 {
-    struct errand errands[SURVEY_MAX_TAPS];
+    struct errand errands[LOOKOUT_MAX_TAPS];
     for (size_t i = 0; i < count; i++) {
         struct errand *errand = &errands[i];
         *errand = (struct errand){.sighting = &sightings[i], .deadline = deadline};
         sightings[i].ok = false;
         errand->has_thread =
-            thread_start(&errand->thread, "survey", run_errand, errand, &sightings[i].error);
+            thread_start(&errand->thread, "lookout", run_errand, errand, &sightings[i].error);
     }
     for (size_t i = 0; i < count; i++)
         while (errands[i].has_thread && !await_errand(&errands[i]))
-            if (!survey->is_interrupted && !source_may_go_on(survey->original, error))
-                survey->is_interrupted = true;
-    return !atomic_exchange(&survey->is_interrupted, false);
+            if (!lookout->is_interrupted && !source_may_go_on(lookout->original, error))
+                lookout->is_interrupted = true;
+    return !atomic_exchange(&lookout->is_interrupted, false);
 }
