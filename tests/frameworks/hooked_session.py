@@ -49,7 +49,7 @@ def train(folder, last_step, checkpoint=None):
         with tf.train.MonitoredSession(creator, [make_hook(folder, parts, touched)]) as session:
             while session.run(changes)[-1] < last_step:
                 pass
-            return session.run_step_fn(lambda context: context.session.run([whole, bias]))
+            return session.run_step_fn(lambda step_context: step_context.session.run([whole, bias]))
 
 
 if __name__ == "__main__":
