@@ -6,10 +6,11 @@ BENCH_TOOLS := $(BUILD)/bench
 
 .PHONY: bench
 
-bench: $(RUN_PYTHON_NEEDS) $(VENV)/bench.ok $(BENCH_TOOLS)/bare_kafka.so $(BENCH_TOOLS)/rsyslog/ok ## Run the benchmark, with the options in BENCH_FLAGS
+bench: $(RUN_PYTHON_NEEDS) $(VENV)/bench.ok $(BENCH_TOOLS)/bare_kafka.so $(BENCH_TOOLS)/bare_join.so $(BENCH_TOOLS)/rsyslog/ok ## Run the benchmark, with the options in BENCH_FLAGS
 	@OPENBLAS_NUM_THREADS=1 $(RUN_PYTHON) tests/bench/run.py $(BENCH_FLAGS)
 
-$(BENCH_TOOLS)/bare_kafka.so: $(BUILD)/obj/tests/bench/bare_kafka.o
+$(BENCH_TOOLS)/bare_kafka.so $(BENCH_TOOLS)/bare_join.so: $(BENCH_TOOLS)/%.so: \
+		$(BUILD)/obj/tests/bench/%.o $(BUILD)/core.a
 	$(call step,LINK) $(LINK) -shared $^ $(LIBS) -o $@
 
 # Only unpacked: installed, it would take over the machine's logging.
