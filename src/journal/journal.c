@@ -34,8 +34,8 @@ struct journal {
     struct journal_writer writer;
     struct joiner joiner;
     struct item_list written; /* durable, but what they made whole is not joined yet */
-    bool announced;           /* the status says `open` */
     uint64_t retry_delay;     /* 0 unless the last attempt failed */
+    bool announced;           /* the status says `open` */
     bool disk_is_full;
     uint64_t disk_full_since; /* 0 once it has written again */
 

@@ -240,7 +240,7 @@ static bool put(struct feed *feed, const struct update *update, struct error *er
     const struct reading *reading = &feed->place->reader.reading;
     struct manifest manifest = manifest_for(feed, &reading->content.piece, reading->sequence);
     manifest.name = place_frame_name(feed->place);
-    if (!manifest.name.format->check(update, error) ||
+    if (!feed->place->config->format->check(update, error) ||
         !feed->backend->put(feed->sink, update, &manifest, error))
         return false;
     crash_point("deliver.after_put");

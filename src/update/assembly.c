@@ -136,8 +136,11 @@ static bool goes_before(const struct assembled *a, const struct assembled *b)
 static struct assembled *insert(struct assembly *assembly, const struct arrival *arrival)
 {
     uint32_t count = arrival->kind == KIND_SPARSE ? assembly->world_size : 1;
-    struct assembled update = {
-        arrival->kind, arrival->step, arrival->rank, count, count, NULL, 0, 0};
+    struct assembled update = {.step = arrival->step,
+                               .kind = arrival->kind,
+                               .rank = arrival->rank,
+                               .count = count,
+                               .missing = count};
     struct assembled *updates = reallocarray(assembly->updates, assembly->count + 1, sizeof update);
     if (!updates)
         return NULL;

@@ -8,8 +8,8 @@
 #include "update/update.h"
 
 struct assembled {
-    enum update_kind kind;
     int64_t step;
+    enum update_kind kind;
     uint32_t rank;    /* that pushed its first piece */
     uint32_t count;   /* of `pieces`: the world size if it is sparse, else 1 */
     uint32_t missing; /* 0: it is whole */

@@ -1,4 +1,4 @@
-"""A model whose updates follow from the step alone, each rank's share of it, and reading it back."""
+"""A model whose updates follow from the step, each rank's share of it, and reading it back."""
 
 import contextlib
 import json

@@ -9,6 +9,7 @@ import steprelay
 from steprelay import Rows
 from support.client import frozen
 from support.daemon import cli
+from support.frames import table_for
 from support.operating import METRICS, await_event, crash, metric, restart
 from support.ranks import (
     dense_for,
@@ -120,6 +121,29 @@ def test_a_skipped_step_ends_the_run(daemon, first, second, words):
         with frozen(daemon):
             relays[1].push_sparse(second[0], [])
         assert_ended(daemon, relays, words)
+
+
+def test_pieces_that_the_format_carries_only_apart_end_the_run(make_daemon, tmp_path):
+    daemon = make_daemon(sinks={"archive": directory_sink(tmp_path / "a", format="safetensors")})
+    with job(daemon.start(), 2) as relays:
+        with frozen(daemon):
+            for relay in relays:
+                relay.push_sparse(1, [Rows(*table_for(1, id_=relay.rank), name="user")])
+        for relay in relays:
+            error = refusal(relay.flush, "delivered")
+            assert all(words in str(error) for words in ("ranks 0-1 together", "user")), error
+    assert (daemon.sink()["state"], published(tmp_path / "a")) == ("ok", [])
+
+
+def test_the_entries_of_all_ranks_together_have_a_limit(daemon):
+    rows = [Rows(*table_for(1, rows=1))] * 14_000
+    with job(daemon, 5) as relays:
+        for relay in relays[1:]:
+            relay.push_sparse(1, rows)
+            relay.flush("durable")
+        with pytest.raises(steprelay.Refused, match="70000 entries"):
+            relays[0].push_sparse(1, rows)
+            relays[0].flush("delivered")
 
 
 def test_a_step_above_the_quota_ends_the_run(make_daemon):
