@@ -15,7 +15,7 @@ struct search {
     struct restore restore;
     struct past past;
     struct key_set *keys;
-    uint64_t margin;        /* updates of each rank to read below the floor, where reading costs */
+    uint64_t margin;        /* updates of each rank to read below the floor; from 1 */
     struct lane_end whole;  /* a topic's is also that of host 0 */
     struct lane_end *hosts; /* of each lane that some run has */
     uint32_t host_count;

@@ -1,5 +1,5 @@
 /* A directory is searched along its catalogue's chain, with the set-aside frames in their places.
- * Only sparse frames above the floor are opened. */
+ * Only sparse frames above the floor are opened, and a first look reads no manifests far below. */
 #include <errno.h>
 #include <inttypes.h>
 
@@ -12,11 +12,52 @@ struct walk {
     struct position seen;
     size_t next_aside;
     bool next_fold_is_stale; /* whatever its run */
+    int64_t lowest_listed;   /* frames of lower steps were passed over; 0 if none was */
+    bool is_past_front;      /* a frame at the top has been met */
 };
 
 static const struct catalogue_run *newest_run(const struct catalogue *catalogue)
 {
     return catalogue->run_count > 0 ? &catalogue->runs[catalogue->run_count - 1] : NULL;
+}
+
+/* The lowest of the ranks' last sparse steps at or below the floor, or 0 if one has none. */
+static int64_t lowest_needed(const struct frame_listing *listing, int64_t floor)
+{
+    int64_t lowest = INT64_MAX;
+    int64_t last = 0;
+    for (size_t i = 0; i < listing->count; i++) {
+        const struct listed_frame *frame = &listing->frames[i];
+        if (frame->name.kind != KIND_SPARSE)
+            continue;
+        if (frame->flagged && frame->name.step <= floor)
+            last = frame->name.step;
+        if (i + 1 < listing->count && frame_strand_compare(&frame->name, &frame[1].name) == 0)
+            continue;
+        lowest = last < lowest ? last : lowest;
+        last = 0;
+    }
+    return lowest < INT64_MAX ? lowest : 0;
+}
+
+/* A folder that cannot be listed fails the look that follows. */
+static void choose_floors(struct walk *walk, const struct layout *layout, struct floors *floors)
+{
+    struct frame_listing listing;
+    struct error ignored;
+    if (layout_list_strands(layout->top, NULL, &listing, &ignored) &&
+        layout_newest_run(layout, &floors->run, &ignored))
+        walk->lowest_listed = lowest_needed(&listing, walk->search->past.floor);
+    for (size_t i = 0; i < listing.count; i++) {
+        const struct frame_name *name = &listing.frames[i].name;
+        const struct frame_name *next = i + 1 < listing.count ? &listing.frames[i + 1].name : NULL;
+        if (name->step < walk->lowest_listed &&
+            (!next || frame_strand_compare(name, next) != 0 || next->step >= walk->lowest_listed))
+            floors_add(floors, name);
+    }
+    if (floors->count == 0)
+        walk->lowest_listed = 0;
+    frame_listing_free(&listing);
 }
 
 static bool read_catalogue(struct walk *walk, bool awaited, struct lane_end *end,
@@ -38,11 +79,17 @@ static bool read_catalogue(struct walk *walk, bool awaited, struct lane_end *end
         if (!search_may_wait_for_host(search, deadline, error))
             return false;
     }
-    struct catalogue_options options = {.with_set_aside = true,
-                                        .with_gone = true,
+    struct floors floors = {0};
+    if (search->margin == 1)
+        choose_floors(walk, &layout, &floors);
+    struct catalogue_options options = {.floors = &floors,
+                                        .with_set_aside = true,
+                                        .with_gone = walk->lowest_listed == 0,
                                         .interrupted = source->interrupted,
                                         .interrupt_context = source->interrupt_context};
-    if (!catalogue_read(&walk->catalogue, &layout, &options, error))
+    bool read = catalogue_read(&walk->catalogue, &layout, &options, error);
+    floors_free(&floors);
+    if (!read)
         return false;
     const struct catalogue_run *newest = newest_run(&walk->catalogue);
     if (newest) {
@@ -50,7 +97,7 @@ static bool read_catalogue(struct walk *walk, bool awaited, struct lane_end *end
         *end = (struct lane_end){announcement->run.number, announcement->origin.journal};
         search_meet_current_run(search, &announcement->run);
     }
-    bool is_current = end->run == search->restore.run.number;
+    bool is_current = newest && end->run == search->restore.run.number;
     if ((awaited && end->run < search->restore.run.number) || (is_current && !newest->is_clear))
         return failure(error, ERROR_STALE, "run %" PRIu64 " is still setting frames aside in %s",
                        search->restore.run.number, layout.top);
@@ -125,8 +172,14 @@ static void follow_chain(struct walk *walk, const struct link *link)
     struct error cause;
     if ((link->follows_hole || link->type == LINK_GONE) &&
         position_before(walk->seen, link->previous)) {
+        bool is_unread = walk->lowest_listed > 0;
+        /* How the runs before the listed frames end tells only which run saved the checkpoint. */
+        bool is_moot = is_unread && !walk->is_past_front && link->type == LINK_RUN &&
+                       link->last_step <= past->floor && walk->search->restore.run.start_run != 0;
         note_deleted(&cause, walk);
-        past_note_hole(past, past->host, walk->seen.run, link->previous.run, &cause);
+        if (!is_moot)
+            past_note_hole(past, past->host, walk->seen.run, link->previous.run,
+                           is_unread ? NULL : &cause);
     }
     /* A gap that a run's first update tells of may begin in the run before. */
     if (search_describe_gap(&link->gap, &cause))
@@ -142,6 +195,7 @@ static bool take(struct walk *walk, struct seen_run *run, const struct link *lin
     struct error cause;
     switch (link->type) {
     case LINK_FRAME:
+        walk->is_past_front = true;
         walk->next_fold_is_stale &= link->name.kind != KIND_SPARSE || !link->is_fold;
         return take_frame(walk, run, link, error);
     case LINK_FOLDED:
@@ -155,6 +209,10 @@ static bool take(struct walk *walk, struct seen_run *run, const struct link *lin
             past_note_loss(past, run, link->first_step, link->last_step, &cause);
         break;
     case LINK_GONE:
+        if (walk->lowest_listed > 0) {
+            run->has_unread |= link->last_step > past->floor;
+            break;
+        }
         past_note_update(past, run, &link->name, link->first_step, link->last_step);
         note_deleted(&cause, walk);
         if (link->name.kind == KIND_SPARSE)

@@ -2,7 +2,6 @@
 
 import os
 import re
-import resource
 import shutil
 import subprocess
 import time
@@ -122,11 +121,8 @@ class DistinctRows:
 
 def compact_within_limit(directory, through):
     """Gives its peak resident memory in MiB. wait4 would report this process's, from the fork."""
-    process = subprocess.Popen(
-        [BUILD / "steprelay", "compact", directory, "--through", str(through)],
-        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_DATA, (LIMIT, LIMIT)),
-        stdout=subprocess.DEVNULL,
-    )
+    command = [BUILD / "steprelay", "compact", directory, "--through", str(through)]
+    process = subprocess.Popen(["prlimit", f"--data={LIMIT}", *command], stdout=subprocess.DEVNULL)
     status = Path(f"/proc/{process.pid}/status")
     peak = 0
     while process.poll() is None:

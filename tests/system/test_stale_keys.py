@@ -4,6 +4,7 @@ import concurrent.futures
 import contextlib
 import os
 import shutil
+import subprocess
 
 import numpy as np
 import pytest
@@ -12,7 +13,7 @@ from kafka import TopicPartition
 import steprelay
 from steprelay import Gap, Rows, Tensor
 from support.broker import new_topic
-from support.daemon import cli, eventually
+from support.daemon import BUILD, PATIENCE, cli, eventually
 from support.frames import sparse_frame
 from support.restores import as_lists, connect, directory_sink, location_of, sink_of_kind
 
@@ -163,7 +164,7 @@ def test_expiry_is_a_gap_only_where_it_matters(site):
     assert site.stale(10) == {0: [11, 12]}
     assert site.stale(8) == {0: [9, 10, 11, 12]}
     for step in (7, 0):
-        with pytest.raises(Gap, match="have expired|were deleted"):
+        with pytest.raises(Gap, match=r"have expired|were deleted"):
             site.stale(step)
 
 
@@ -225,6 +226,34 @@ def test_only_damage_after_the_checkpoint_matters(site):
         site.stale(3)
 
 
+@on_directory
+def test_opens_nothing_far_below_the_checkpoint(site):
+    site.train(0, 5)
+    second = site.train(5, 12)
+    for step in (2, 7):
+        with open(
+            f"{site.location}/.steprelay/manifests/sparse_update_{step}.safetensors.json", "w"
+        ) as out:
+            out.write('{"version": 99}')
+    assert site.stale(10, start_run=second) == {0: [11, 12]}
+    with pytest.raises(steprelay.Error, match="version") as raised:
+        site.stale(7, start_run=second)
+    assert not isinstance(raised.value, steprelay.Timeout)
+
+
+@on_directory
+def test_c_has_the_same_call(site):
+    def ask(*arguments):
+        command = [BUILD / "tests/stale_case", site.daemon.socket, *map(str, arguments)]
+        return subprocess.run(
+            command, capture_output=True, text=True, timeout=PATIENCE, check=True
+        ).stdout
+
+    site.train(0, 4)
+    assert ask(2) == ask(2, "out") == ask(2, f"{site.location}/.") == "0: 3 4\n"
+    assert ask(9) == "every row\n"
+
+
 @pytest.mark.parametrize("kind", ["directory", "kafka"])
 def test_reads_what_easyrec_wrote_given_its_widths(kind, request, make_daemon):
     sink = sink_of_kind(kind, request)
@@ -279,6 +308,7 @@ def test_another_sinks_outage_does_not_hold_it_up(make_daemon, tmp_path):
     site.daemon.cli("sink", "pause", "ctr", "stuck")
     site.train(0, 3, level="durable")
     (tmp_path / "link").symlink_to(tmp_path / "out")
+    eventually((tmp_path / "link").exists)
     assert site.stale(2, tmp_path / "link") == {0: [3]}
 
 

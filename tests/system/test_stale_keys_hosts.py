@@ -82,7 +82,7 @@ def test_every_rank_waits_for_every_hosts_backlog(hosts):
     with hosts.job(17) as relays:
         relays[0].flush("delivered")
         with pytest.raises(steprelay.Timeout, match="host 2 has not begun run"):
-            relays[0].stale_keys(timeout=2)
+            relays[0].stale_keys(timeout=1)
         hosts.steer("resume", 2)
         for relay in relays:
             stale = relay.stale_keys()
@@ -99,7 +99,7 @@ def test_a_checkpoint_needs_every_ranks_piece(hosts):
         train(relays[:3] + relays[4:], range(4, 9))
     with hosts.job(5) as relays:
         for relay in relays[::3]:
-            with pytest.raises(steprelay.Gap, match="rank 3: .* end at step 3"):
+            with pytest.raises(steprelay.Gap, match=r"rank 3: .* end at step 3"):
                 relay.stale_keys()
 
 
@@ -120,7 +120,7 @@ def test_a_departed_hosts_backlog_is_a_gap_until_it_has_landed(hosts):
         train(relays, range(4, 6), level="durable")
         train(relays[4:], [6], level="durable")
     with hosts.job(2, hosts=2) as relays:
-        with pytest.raises(steprelay.Gap, match="host 2 of run .* may yet deliver steps after 3"):
+        with pytest.raises(steprelay.Gap, match=r"host 2 of run .* may yet deliver steps after 3"):
             relays[0].stale_keys()
         hosts.steer("resume", 2)
         eventually(lambda: hosts.daemons[2].sink("out")["backlog_bytes"] == 0)
