@@ -10,7 +10,7 @@ import steprelay
 from steprelay import Rows, Tensor
 from support.daemon import PATIENCE, cli, eventually
 from support.frames import flagged_frames
-from support.ranks import WORLD, dense_for, job, published, share
+from support.ranks import WORLD, dense_for, job, piece, published, share
 from support.training import connect, directory_sink
 
 HOSTS = 3
@@ -296,3 +296,33 @@ def test_many_partitions_are_read_together_and_a_wait_on_them_can_be_interrupted
         model.train(ranks, 2)
         seen += take(live, 2)
     assert Model().apply(seen).state() == model.state()
+
+
+def test_ranks_steps_apart_are_resumed_and_a_host_moves_to_another_machine(cluster, make_daemon):
+    def push(relay, steps):
+        for step in steps:
+            relay.push_sparse(step, piece(step, relay.rank))
+            if relay.rank == 3:
+                relay.push_dense(step, dense_for(step))
+        relay.flush("delivered")
+
+    with cluster.job(5, 2) as ranks:
+        for relay, last in zip(ranks, (9, 6, 5, 8, 7)):
+            push(relay, range(1, last + 1))
+    seen = cluster.read()
+    assert [u.step for u in seen] == [1, 1, 2, 2, 3, 3, 4, 4, 5, 5]
+    assert outline(cluster.read(position=seen[4].position)) == outline(seen[5:])
+
+    cluster.relays[1].stop()
+    cluster.relays[1] = make_daemon("spare", streams=cluster.relays[0].config["streams"]).start()
+    with cluster.job(5, 2, start_step=3) as ranks:
+        for relay in ranks:
+            push(relay, [4])
+    # A directory has set aside what lay above the checkpoint, and a topic cannot.
+    old = outline(seen if isinstance(cluster.source, str) else seen[:6])
+    *before, sparse, dense = outline(cluster.read())
+    assert before == old
+    assert (sparse[0].run, sparse[1:], dense[1:]) == (ranks[0].run, ("sparse", 4), ("dense", 4))
+    for at in (2, 8):
+        resumed = cluster.read(position=seen[at].position)
+        assert outline(resumed) == [*old[at + 1 :], sparse, dense]
