@@ -67,15 +67,16 @@ static bool stage_merged(struct fold *fold, struct merging *merging, const struc
         if (!add_input(merging, group->frames[i], i + 1 == group->count, error))
             return false;
     const struct update *merged = merge_finish(merging->merge, error);
+    const struct link *newest = group->frames[group->count - 1];
     struct manifest *manifest = &merging->newest;
     struct frame frame = {0};
     manifest->fold =
-        (struct fold_range){true, INT64_MAX, group->frames[group->count - 1]->last_step};
+        (struct fold_range){true, INT64_MAX, newest->last_step};
     for (size_t i = 0; i < group->count; i++)
         if (group->frames[i]->first_step < manifest->fold.first_step)
             manifest->fold.first_step = group->frames[i]->first_step;
     bool staged =
-        merged && manifest->name.format->check(merged, error) &&
+        merged && newest->name.format->check(merged, error) &&
         frame_encode(merged, manifest, &frame, error) &&
         fold_stage(fold, &frame, *manifest, merging->is_described ? merged : NULL, error) &&
         merge_check_reads(merging->merge, error);

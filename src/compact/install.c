@@ -62,22 +62,22 @@ static bool read_plan(struct installation *job, const char *file, struct error *
  * the flag goes first. A staged file that is not there was put in place already, or never existed.
  */
 static bool replace(const struct installation *job, const struct frame_files *files,
-                    const char *folder, const char *name, struct error *error)
+                    const char *folder, const char *target, struct error *error)
 {
     const struct layout *layout = job->layout;
     char staged[NAME_MAX];
     struct error ignored;
     bool exists;
-    if (!file_exists(layout->staging, staged_name(job->number, name, staged), &exists, error))
+    if (!file_exists(layout->staging, staged_name(job->number, target, staged), &exists, error))
         return false;
-    if (!exists || file_rename(layout->staging, staged, folder, name, error))
+    if (!exists || file_rename(layout->staging, staged, folder, target, error))
         return true;
     if (!file_remove(layout->top, files->flag, error) || !directory_sync(layout->top, error) ||
-        !file_remove(folder, name, error))
+        !file_remove(folder, target, error))
         return false;
     crash_point("fold.before_copy");
-    if (!file_copy(layout->staging, staged, folder, name, error)) {
-        (void)file_remove(folder, name, &ignored);
+    if (!file_copy(layout->staging, staged, folder, target, error)) {
+        (void)file_remove(folder, target, &ignored);
         return false;
     }
     crash_point("fold.after_copy");
@@ -175,19 +175,23 @@ bool install_pending(struct directory_lock *lock, enum lock_level level, struct 
     return installed;
 }
 
+/* Others may write to the directory, and NFS keeps files of its own there. */
+static bool is_staged(const char *name)
+{
+    return name[0] >= '0' && name[0] <= '9';
+}
+
 static bool note_file(const char *name, void *context, struct error *error)
 {
-    (void)name;
     (void)error;
-    *(bool *)context = true;
+    *(bool *)context |= is_staged(name);
     return true;
 }
 
 static bool remove_staged(const char *name, void *context, struct error *error)
 {
     const struct directory_lock *lock = context;
-    /* NFS keeps an open file that was removed under such a name, and takes it away itself. */
-    return text_after(name, ".nfs") || file_remove(lock->layout->staging, name, error);
+    return !is_staged(name) || file_remove(lock->layout->staging, name, error);
 }
 
 bool install_and_tidy(struct directory_lock *lock, struct error *error)
@@ -195,7 +199,7 @@ bool install_and_tidy(struct directory_lock *lock, struct error *error)
     const char *staging = lock->layout->staging;
     bool has_files = false;
     bool is_idle = false;
-    bool ok = directory_list(staging, note_file, &has_files, error) || error->os_code == ENOENT;
+    bool ok = !directory_is_real(staging) || directory_list(staging, note_file, &has_files, error);
     /* Where that lock cannot be had, the litter waits, and a pending fold is finished all the same.
      */
     if (ok && has_files && !directory_lock_staging(lock, false, &is_idle, error))

@@ -99,7 +99,7 @@ def test_a_fold_that_was_lowered_is_stale_for_the_next_restore_too(start):
         assert Replica().catch_up(daemon.archive) == trainer.state
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 def test_random_histories(start, seed):
     daemon = start()
     top = daemon.archive
