@@ -101,9 +101,9 @@ static void close_group(struct choice *choice, struct gathering *gathering, bool
     }
     lookup_free(&gathering->by_id, free);
     lookup_free(&gathering->by_name, free);
-    *gathering = (struct gathering){.by_id.compare = compare_leading_i64,
-                                    .by_name.compare = compare_names,
-                                    .follows_another = gathering->follows_another || group->count};
+    gathering->follows_another |= group->count > 0;
+    group->frames = NULL;
+    group->count = 0;
 }
 
 static struct table_shape *shape_of(const struct entry *entry)
@@ -182,16 +182,19 @@ static bool is_eligible(const struct choice *choice, const struct catalogue *cat
 bool choice_make(struct choice *choice, const struct catalogue *catalogue,
                  const struct compact_request *request, struct error *error)
 {
-    struct gathering kinds[KIND_COUNT] = {0};
+    struct gathering kinds[KIND_COUNT];
     bool is_thrifty = request->keep_last > 0;
     bool ok = true;
+    for (size_t kind = 0; kind < KIND_COUNT; kind++)
+        kinds[kind] = (struct gathering){.by_id.compare = compare_leading_i64,
+                                         .by_name.compare = compare_names};
     *choice = (struct choice){.through_step = request->through_step};
     if (is_thrifty)
         choice->through_step =
             awaits_repair(catalogue) ? NO_STEP : step_before_last(catalogue, request->keep_last);
     for (size_t i = 0; ok && i < catalogue->chain.count; i++) {
         const struct link *link = &catalogue->chain.items[i];
-        bool divides = i == 0 || link->follows_hole || link->gap.reason != GAP_NONE;
+        bool divides = link->follows_hole || link->gap.reason != GAP_NONE;
         for (size_t kind = 0; divides && kind < KIND_COUNT; kind++)
             close_group(choice, &kinds[kind], is_thrifty);
         if (link->type != LINK_FRAME)

@@ -70,8 +70,7 @@ static bool stage_merged(struct fold *fold, struct merging *merging, const struc
     const struct link *newest = group->frames[group->count - 1];
     struct manifest *manifest = &merging->newest;
     struct frame frame = {0};
-    manifest->fold =
-        (struct fold_range){true, INT64_MAX, newest->last_step};
+    manifest->fold = (struct fold_range){true, INT64_MAX, newest->last_step};
     for (size_t i = 0; i < group->count; i++)
         if (group->frames[i]->first_step < manifest->fold.first_step)
             manifest->fold.first_step = group->frames[i]->first_step;

@@ -91,7 +91,7 @@ def test_a_missing_file_is_a_gap_for_those_who_need_it(daemon, with_manifest):
     with follow(daemon.archive) as reader:
         assert next(reader).step == 1
         for _ in range(2):
-            with pytest.raises(steprelay.Gap, match="sparse_update_[23]"):
+            with pytest.raises(steprelay.Gap, match=r"sparse_update_[23]"):
                 next(reader)
     with pytest.raises(steprelay.Gap):
         steps(daemon.archive, after_step=1)
