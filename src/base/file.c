@@ -208,7 +208,7 @@ bool file_changed_at(const char *directory, const char *name, uint64_t *time, st
 static bool copy_content(const struct file *from, const struct file *to, struct error *error)
 {
     uint64_t size;
-    uint8_t *buffer = alloc_checked(malloc(COPY_BYTES));
+    uint8_t *buffer = alloc_zeroed(COPY_BYTES, 1);
     bool copied = file_size(from, &size, error);
     for (uint64_t done = 0; copied && done < size; done += COPY_BYTES) {
         size_t piece = min_u64(size - done, COPY_BYTES);

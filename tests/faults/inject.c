@@ -41,6 +41,8 @@ WRAPPED(unlink);
 WRAPPED(rename);
 WRAPPED(mkdir);
 WRAPPED(opendir);
+WRAPPED(fcntl);
+#pragma weak __real_fcntl
 
 void crash_point(const char *name);
 
@@ -227,6 +229,17 @@ int __wrap_rename(const char *from, const char *to)
 int __wrap_mkdir(const char *path, mode_t mode)
 {
     return strikes("mkdir", path) ? fail() : __real_mkdir(path, mode);
+}
+
+/* Every command's argument fits a pointer's place, and one that takes none ignores it. */
+int __wrap_fcntl(int fd, int command, ...)
+{
+    va_list arguments;
+    va_start(arguments, command);
+    void *argument = va_arg(arguments, void *);
+    va_end(arguments);
+    bool struck = command == F_OFD_SETLK && strikes_descriptor("lock", fd);
+    return struck ? fail() : __real_fcntl(fd, command, argument);
 }
 
 DIR *__wrap_opendir(const char *path)

@@ -166,3 +166,13 @@ def test_a_reader_behind_a_mount_that_caches_names_and_attributes(mounts, make_r
             replica.apply(update)
         replica.apply(update)
     assert replica.state == trainer.state
+
+
+def test_a_mount_without_locks_takes_restores_and_refuses_compaction(make_relay):
+    history = History(make_relay())
+    no_locks = fail("lock", history.top, "ENOLCK", count=0)
+    assert "needs a mount with file locks" in history.compact(no_locks).stderr
+    history.relay.start(no_locks)
+    with history.trainer.restore(1) as trainer:
+        trainer.train(1)
+    history.check_settled({"sparse_1", "dense_1", "sparse_2", "dense_2"})

@@ -40,7 +40,7 @@ def fail(call, under, error="EIO", nth=1, count=1, while_exists=None):
     """Fails `count` calls (0: all) from the nth on, among those whose path begins with `under`.
 
     `call` is open, read, write, truncate, sync, dirsync, close, stat, unlink, rename, mkdir, list,
-    anysync or any. `error` is an errno's name, "short" for a write, or "skip" for a sync that does
+    lock, anysync or any. `error` is an errno's name, "short" for a write, or "skip" for a sync that does
     nothing.
     """
     plan = {
