@@ -3,7 +3,7 @@
 
 FAULT_PROGRAMS := $(BUILD)/faults/steprelayd $(BUILD)/faults/steprelay
 WRAPPED_CALLS := openat pread pwrite ftruncate fdatasync fsync close fstat stat lstat unlink rename \
-	mkdir opendir
+	mkdir opendir fcntl
 CRASH_POINT_OBJECTS := $(call objects,$(shell grep -lw crash_point src/*/*.c))
 # $(call with_crash_points,OBJECTS)
 with_crash_points = $(filter-out $(CRASH_POINT_OBJECTS),$(1)) \
