@@ -1,13 +1,16 @@
 """TLS, SASL/PLAIN and ACLs on a real broker."""
 
+import contextlib
+
 import numpy as np
 import pytest
 from kafka.admin import ACL, ACLOperation, ACLPermissionType, ResourcePattern, ResourceType
 
 import steprelay
 from support.broker import Broker, Trainer, assert_holds_rows, await_error, kafka_sink, new_topic
-from support.daemon import eventually
+from support.daemon import PATIENCE, eventually
 from support.frames import dense_frame
+from support.reading import train
 
 MIB = 1 << 20
 
@@ -152,3 +155,27 @@ def test_one_that_may_only_write_waits_for_room_for_a_tensor(make_daemon, secure
         eventually(lambda: daemon.sink("serving")["updates"] == 1)
     frames = [record.frame for record in secure.records(topic)]
     assert frames == [dense_frame(1, [tensor]) for tensor in tensors]
+
+
+def test_a_reader_is_told_what_it_lacks(make_daemon, secure, capfd):
+    topic = new_topic()
+    train(make_daemon(sinks={"serving": over_tls(secure, topic)}).start(), [1, 2])
+
+    def follow(sink):
+        source = f"kafka://{sink['brokers']}/{topic}"
+        return steprelay.follow(source, kafka=sink["properties"], timeout=PATIENCE)
+
+    with pytest.raises(steprelay.Refused, match=r"Authentication failed.*sasl\.password"):
+        next(follow(as_user(secure, topic, "admin", "wrong-secret")))
+    reader = follow(as_user(secure, topic, "limited"))
+    for right in ("DESCRIBE", "READ"):
+        with pytest.raises(steprelay.Refused, match="grant the reader's principal Read"):
+            next(reader)
+        grant(secure, topic, right)
+
+    def read():
+        with contextlib.suppress(steprelay.Refused):
+            return next(reader).step
+
+    assert [eventually(read), next(reader).step] == [1, 2]
+    assert capfd.readouterr().err == ""
