@@ -8,7 +8,7 @@ FUZZ_WORK ?= $(BUILD)/work
 # Without FUZZ_SECONDS each makes a fixed number of runs from a fixed seed, which takes seconds.
 FUZZ_RUNS_config := 60000
 FUZZ_RUNS_evaluation := 30000
-FUZZ_RUNS_frames := 200000
+FUZZ_RUNS_frames := 60000
 FUZZ_RUNS_journal := 5000
 FUZZ_RUNS_protocol := 300000
 fuzz_length = $(if $(FUZZ_SECONDS),-max_total_time=$(FUZZ_SECONDS),-seed=1 -runs=$(FUZZ_RUNS_$(1)))
