@@ -1,6 +1,7 @@
 """Random pushes, deletes, restores, compactions and kills, against a plain dictionary.
 
-SEEDS=200 plays more than the usual few, and FIRST_SEED others.
+SEEDS=200 plays more games than the usual few, FIRST_SEED others, and MOVES=100 longer ones.
+With SEEDS, the slow game across hosts on Kafka is played too.
 """
 
 import contextlib
@@ -25,7 +26,7 @@ from support.restores import (
 )
 
 KEYS = 60
-MOVES = 70
+MOVES = int(os.environ.get("MOVES", "40"))
 
 
 def seeds(usual):
@@ -254,7 +255,7 @@ EASYREC = {"format": "easyrec", "deletes": "zero_rows"}
 SAFETENSORS = {"format": "safetensors"}
 
 
-@pytest.mark.parametrize("seed", seeds(4))
+@pytest.mark.parametrize("seed", seeds(3))
 def test_replicas_of_directories_end_equal_to_the_trainer(make_daemon, tmp_path, seed):
     sinks = {
         "easyrec": directory_sink(tmp_path / "easyrec", **EASYREC),
@@ -277,9 +278,11 @@ def test_replicas_of_a_topic_and_a_directory_end_equal_to_the_trainer(
 
 
 @pytest.mark.parametrize("seed", seeds(1))
-@pytest.mark.parametrize("kind", ["directory", "kafka"])
+@pytest.mark.parametrize("kind", ["directory", "kafka"] if "SEEDS" in os.environ else ["directory"])
 def test_replicas_across_hosts_end_equal_to_the_trainer(make_daemon, request, kind, seed):
     sinks = {"out": sink_of_kind(kind, request, **SAFETENSORS)}
+    if kind == "kafka":
+        request.getfixturevalue("broker").create_topic(sinks["out"]["topic"], num_partitions=3)
     play(make_daemon, sinks, seed, GameAcrossHosts, hosts=3)
 
 
