@@ -42,7 +42,6 @@ WRAPPED(rename);
 WRAPPED(mkdir);
 WRAPPED(opendir);
 WRAPPED(fcntl);
-#pragma weak __real_fcntl
 
 void crash_point(const char *name);
 
