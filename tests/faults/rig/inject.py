@@ -40,8 +40,8 @@ def fail(call, under, error="EIO", nth=1, count=1, while_exists=None):
     """Fails `count` calls (0: all) from the nth on, among those whose path begins with `under`.
 
     `call` is open, read, write, truncate, sync, dirsync, close, stat, unlink, rename, mkdir, list,
-    lock, anysync or any. `error` is an errno's name, "short" for a write, or "skip" for a sync that does
-    nothing.
+    lock, anysync or any. `error` is an errno's name, "short" for a write, or "skip" for a sync
+    that does nothing.
     """
     plan = {
         "CALL": call,
