@@ -90,18 +90,20 @@ static bool locate(struct gradebook *book, const struct lineage *lineage,
         key->run = lineage_owner(lineage, *key);
     *page = shelf_find(shelf, *key);
     struct page *unclaimed = shelf_find(shelf, (struct step_key){0, key->step});
-    if (*page || !unclaimed || unclaimed->is_finished || lineage_has_set_aside(lineage, *key))
+    if (*page || !unclaimed || unclaimed->is_finished || !lineage_may_claim(lineage, *key))
         return true;
     /* Reports that came before the relay knew any run go to the first that is named. */
     *page = unclaimed;
     return shelf_assign_run(shelf, unclaimed, key->run, error);
 }
 
-/* For calls that only read results: those that were finished under no run serve any. */
-static struct page *or_unclaimed(const struct shelf *shelf, struct page *page, int64_t step)
+/* For calls that only read results: those that were finished under no run serve too. */
+static struct page *or_unclaimed(const struct shelf *shelf, const struct lineage *lineage,
+                                 struct page *page, struct step_key key)
 {
-    struct page *unclaimed = shelf_find(shelf, (struct step_key){0, step});
-    return !page && unclaimed && unclaimed->is_finished ? unclaimed : page;
+    struct page *unclaimed = shelf_find(shelf, (struct step_key){0, key.step});
+    bool serves = unclaimed && unclaimed->is_finished && lineage_may_claim(lineage, key);
+    return !page && serves ? unclaimed : page;
 }
 
 static bool make_room(struct shelf *shelf, const struct lineage *lineage, struct error *error)
@@ -257,7 +259,7 @@ static bool finish(struct gradebook *book, const struct lineage *lineage,
     struct page *page;
     if (!locate(book, lineage, subject, &key, &page, error))
         return false;
-    page = or_unclaimed(&book->shelf, page, key.step);
+    page = or_unclaimed(&book->shelf, lineage, page, key);
     answer->verdict = VERDICT_YES;
     answer->run = key.run;
     if (page && page->is_finished)
@@ -289,7 +291,7 @@ static bool grade(struct gradebook *book, const struct lineage *lineage, const s
     struct page *page;
     if (!locate(book, lineage, &offer->subject, &key, &page, error))
         return false;
-    page = or_unclaimed(&book->shelf, page, key.step);
+    page = or_unclaimed(&book->shelf, lineage, page, key);
     answer->run = key.run;
     answer->results = offer->metrics;
     if (offer->metrics.count > 0)

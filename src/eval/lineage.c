@@ -51,15 +51,21 @@ uint64_t lineage_owner(const struct lineage *lineage, struct step_key key)
 bool lineage_has_set_aside(const struct lineage *lineage, struct step_key key)
 {
     uint64_t newest_ancestor = UINT64_MAX;
-    if (key.run == 0)
-        return false;
     for (size_t i = lineage->count; i-- > 0 && lineage->runs[i].run.number > key.run;) {
         const struct run *run = &lineage->runs[i].run;
-        if (run->number > newest_ancestor)
+        /* What came before any run may be the first run's own, unless that one is a restore. */
+        bool may_be_own = key.run == 0 && i == 0 && run->start_step == 0;
+        if (run->number > newest_ancestor || may_be_own)
             continue;
         if (run->start_step != NO_STEP && key.step > run->start_step)
             return true;
         newest_ancestor = run->start_run ? run->start_run : run->number;
     }
     return key.run > newest_ancestor;
+}
+
+bool lineage_may_claim(const struct lineage *lineage, struct step_key key)
+{
+    return lineage_has_set_aside(lineage, key) ==
+           lineage_has_set_aside(lineage, (struct step_key){0, key.step});
 }

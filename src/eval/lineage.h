@@ -20,3 +20,5 @@ uint64_t lineage_earliest_to_reach(const struct lineage *lineage, int64_t step);
 uint64_t lineage_owner(const struct lineage *lineage, struct step_key key);
 /* Whether the current run descends from a checkpoint that lacks the step. */
 bool lineage_has_set_aside(const struct lineage *lineage, struct step_key key);
+/* Whether what was reported for the step before the relay knew any run can be this run's. */
+bool lineage_may_claim(const struct lineage *lineage, struct step_key key);

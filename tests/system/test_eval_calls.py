@@ -57,6 +57,25 @@ def test_a_new_run_sets_later_steps_aside(daemon):
         assert worker.finish_eval(20) == {"loss": 1}
 
 
+@pytest.mark.parametrize("starts", [[10], [0, 10], [None, 10]])
+def test_a_restore_also_sets_aside_what_came_before_any_run(daemon, starts):
+    worker = evaluator(daemon)
+    for step in (9, 10, 20, 30):
+        worker.report_eval(step, {"loss": 1})
+    assert worker.finish_eval(9) == worker.finish_eval(30) == {"loss": 1}
+    for start in starts[:-1]:
+        connect(daemon, start_step=start).close()
+        assert worker.report_eval(20, {"loss": 1})[0]
+    with connect(daemon, start_step=starts[-1]) as trainer:
+        assert not worker.report_eval(20, {"loss": 2})[0]
+        assert trainer.report_eval(20, {"loss": 5})[0]
+        assert trainer.finish_eval(20) == {"loss": 5}
+        with pytest.raises(steprelay.Refused, match="no report"):
+            trainer.finish_eval(30)
+        assert trainer.finish_eval(9) == trainer.finish_eval(10) == {"loss": 1}
+    assert worker.finish_eval(20) == worker.finish_eval(30) == {"loss": 1}
+
+
 def test_a_relay_without_the_trainer_keeps_runs_apart(daemon):
     worker = evaluator(daemon)
     for run in (200, 100):

@@ -67,7 +67,8 @@ START_TEST(only_the_current_runs_ancestry_counts)
         {{10, NO_STEP, 0}, 1500}, {{20, 1000, 0}, 1400}, {{30, 1200, 10}, 1300}};
     struct lineage lineage = {runs, 2};
     ck_assert(!is_set_aside(&lineage, 10, 1000) && is_set_aside(&lineage, 10, 1001));
-    ck_assert(!is_set_aside(&lineage, 20, 9999) && !is_set_aside(&lineage, 0, 9999));
+    ck_assert(!is_set_aside(&lineage, 20, 9999));
+    ck_assert(!is_set_aside(&lineage, 0, 1000) && is_set_aside(&lineage, 0, 1001));
     ck_assert_uint_eq(lineage_earliest_to_reach(&lineage, 1200), 10);
     ck_assert_uint_eq(lineage_earliest_to_reach(&lineage, 1501), 0);
     ck_assert_uint_eq(lineage_owner(&lineage, (struct step_key){20, 1000}), 10);
