@@ -7,13 +7,14 @@ import types
 import ml_dtypes
 import numpy as np
 import pytest
+from kafka import TopicPartition
 
 import steprelay
 from steprelay import Refused, Tensor
 from steprelay.optimizers import load_state
 from support.client import frozen
 from support.native_sink import frame_path, read_frame, start_native, stored
-from support.training import connect
+from support.training import connect, push_sparse
 
 M = np.arange(6, dtype=np.float32).reshape(2, 3)
 
@@ -166,6 +167,9 @@ def test_state_is_read_back_from_an_update_a_file_and_a_sink(native):
         load_state(native.archive, 6)
     with pytest.raises(Refused, match="that of step 5"):
         load_state(path, 6)
+    for arguments, message in (({"step": "5"}, "step is '5'"), ({"run": -1}, "run is -1")):
+        with pytest.raises(Refused, match=message):
+            load_state(native.archive, **arguments)
 
 
 def test_a_sink_gives_the_state_that_survived_a_restore(native):
@@ -187,6 +191,30 @@ def test_a_sink_gives_the_state_that_survived_a_restore(native):
     for step, run in ((8, None), (5, runs[0])):
         with pytest.raises(steprelay.Gap):
             load_state(native.archive, step, run=run)
+
+
+def test_a_topic_gives_a_split_state_also_once_all_before_it_has_expired(make_daemon, broker):
+    topic = broker.create_topic(settings={"max.message.bytes": 20_000})
+    source = f"kafka://{broker.address}/{topic}"
+    weights = [(f"w{i}", np.full(3000, i, np.float32)) for i in range(3)]
+    daemon = start_native(make_daemon, serving=broker.sink(topic, format="safetensors"))
+    with connect(daemon) as relay:
+        for step in (1, 2, 3):
+            push_sparse(relay, [step])
+            relay.push_state(step, {"step": step}, weights)
+        relay.flush("delivered")
+    keys = [record.key for record in broker.records(topic)]
+    assert keys.count("state_update_2.safetensors") == 3
+    with broker.admin() as admin:
+        admin.delete_records({TopicPartition(topic, 0): keys.index("state_update_2.safetensors")})
+    for step, found in ((2, 2), (3, 3), (None, 3)):
+        state = load_state(source, step)
+        assert (state.step, state.run, state.config) == (found, relay.run, {"step": found})
+        assert [(name, stored("", it)) for name, it in state.weights] == [
+            (name, stored("", it)) for name, it in weights
+        ]
+    with pytest.raises(steprelay.Gap, match="no state update of step 1"):
+        load_state(source, 1)
 
 
 def test_a_file_that_is_no_whole_state_is_refused(native, tmp_path):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import math
 import os
@@ -12,7 +13,9 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 import numpy as np
 
 from ._arrays import TYPE_NAMES, dtype_of
+from ._convert import integer
 from ._errors import Gap, Refused
+from ._follow import Update, follow
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -87,19 +90,27 @@ def _from_update(update: Any) -> State:
     return State(update.step, update.run, update.config, weights)
 
 
-def _from_sink(sink: str, step: int | None, run: int | None, kafka: Any) -> State:
-    from ._follow import follow
-
-    start: dict[str, Any] = {"from_oldest": True}
-    if step:
-        start = {"after_step": step - 1, "after_run": run}
+def _search(sink: str, step: int | None, run: int | None, **options: Any) -> Update | None:
     found = None
-    with follow(sink, wait=False, kinds=["state"], kafka=kafka, **start) as reader:
+    with follow(sink, wait=False, kinds=["state"], **options) as reader:
         for update in reader:
             if step in (None, update.step) and run in (None, update.run):
                 found = update
                 if step is not None:
                     break
+    return found
+
+
+def _find(sink: str, step: int | None, run: int | None, kafka: Any) -> Update | None:
+    if step:
+        # A state is whole, so it serves also if the updates just before it have expired.
+        with contextlib.suppress(Gap):
+            return _search(sink, step, run, kafka=kafka, after_step=step - 1, after_run=run)
+    return _search(sink, step, run, kafka=kafka, from_oldest=True)
+
+
+def _from_sink(sink: str, step: int | None, run: int | None, kafka: Any) -> State:
+    found = _find(sink, step, run, kafka)
     if found is None:
         which = "".join(
             f" of {word} {n}" for word, n in (("step", step), ("run", run)) if n is not None
@@ -119,6 +130,8 @@ def load_state(
 
     From a sink it takes the state of `step`, else the newest. `kafka` is as for `follow`.
     """
+    step = None if step is None else integer("step", step, 0)
+    run = None if run is None else integer("run", run, 1)
     if isinstance(source, (str, bytes, os.PathLike)):
         path = os.fsdecode(source)
         if "://" in path or os.path.isdir(path):
