@@ -8,6 +8,8 @@
 #include <sys/file.h>
 
 #include "base/alloc.h"
+#include "compact/compact.h"
+#include "compact/expire.h"
 #include "directory/layout.h"
 #include "update/zero_rows.h"
 
@@ -109,12 +111,33 @@ bool mirror_open(struct mirror *mirror, const char *path, struct error *error)
            open_backend(mirror, error);
 }
 
+static void close_backend(struct mirror *mirror)
+{
+    if (!mirror->sink)
+        return;
+    directory_backend.close(mirror->sink);
+    directory_backend.destroy(mirror->sink);
+    mirror->sink = NULL;
+}
+
+bool mirror_finish(struct mirror *mirror, struct interrupter interrupter, struct error *error)
+{
+    const struct directory_config *directory = &mirror->config.directory;
+    struct compact_request request = {.keep_last = directory->keep_last,
+                                      .interrupter = interrupter};
+    struct compact_result folded;
+    struct expiry expired;
+    close_backend(mirror);
+    return (expire_set_aside(directory->path, directory->set_aside_life, &interrupter, &expired,
+                             error) &&
+            (request.keep_last == 0 ||
+             compact_directory(directory->path, &request, &folded, error))) ||
+           error->kind == ERROR_INTERRUPTED;
+}
+
 void mirror_close(struct mirror *mirror)
 {
-    if (mirror->sink) {
-        directory_backend.close(mirror->sink);
-        directory_backend.destroy(mirror->sink);
-    }
+    close_backend(mirror);
     file_abandon(&mirror->lock);
     free(mirror->config.directory.path);
 }

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "base/file.h"
+#include "directory/lock.h"
 #include "reader/lane.h"
 #include "sink/backend.h"
 
@@ -34,3 +35,6 @@ struct position mirror_end(const struct mirror *mirror);
 /* The update is in the directory by the next mirror_settle at the latest. */
 bool mirror_put(struct mirror *mirror, const struct held_update *held, struct error *error);
 bool mirror_settle(struct mirror *mirror, struct error *error);
+/* Ends the writing, and does the folding and expiry that the sink would have come to in time.
+ * Being interrupted is no failure. */
+bool mirror_finish(struct mirror *mirror, struct interrupter interrupter, struct error *error);

@@ -111,7 +111,10 @@ static bool pull(struct following *following, struct mirror *mirror,
         return false;
     print_line(stdout, "pulled %" PRIu64 " update%s into %s", mirror->count, plural(mirror->count),
                arguments->operands[1]);
-    return true;
+    const struct source *source = &following->source;
+    return source->interrupted(source->interrupt_context) ||
+           mirror_finish(
+               mirror, (struct interrupter){source->interrupted, source->interrupt_context}, error);
 }
 
 static int run(const struct arguments *arguments, struct error *error)
