@@ -91,11 +91,18 @@ uint64_t escaped_bound(const char *text, unsigned depth)
 
 void frame_name_print(const struct frame_name *name, char out[FRAME_NAME_BYTES])
 {
-    char rank[sizeof RANK_MARK + 10] = "";
-    if (name->is_piece)
-        text_format(rank, sizeof rank, RANK_MARK "%" PRIu32, name->rank);
-    text_format(out, FRAME_NAME_BYTES, "%s_update_%" PRId64 "%s%s", kind_name(name->kind),
-                name->step, rank, name->format->suffix);
+    /* Without printf, which took a tenth of reading small frames. */
+    char digits[DECIMAL_BYTES];
+    uint64_t step = (uint64_t)name->step;
+    char *end =
+        stpcpy(stpcpy(out, kind_name(name->kind)), name->step < 0 ? "_update_-" : "_update_");
+    decimal_print(name->step < 0 ? -step : step, digits);
+    end = stpcpy(end, digits);
+    if (name->is_piece) {
+        decimal_print(name->rank, digits);
+        end = stpcpy(stpcpy(end, RANK_MARK), digits);
+    }
+    stpcpy(end, name->format->suffix);
 }
 
 bool frame_name_parse(const char *text, struct frame_name *name)
