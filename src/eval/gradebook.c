@@ -64,15 +64,16 @@ static bool fail(struct gradebook *book, const struct subject *subject, struct e
     return failure_in(error, "step %" PRId64, subject->step);
 }
 
-/* An evaluation of a step also shows that its run has reached it. */
+/* An evaluation of a step also shows that its run has reached it. Gives 0 if none has. */
 static uint64_t earliest_run(const struct shelf *shelf, const struct lineage *lineage, int64_t step)
 {
-    uint64_t pushed = lineage_earliest_to_reach(lineage, step);
-    uint64_t earliest = pushed ? pushed : UINT64_MAX;
-    for (size_t i = 0; i < shelf->count; i++)
-        if (shelf->pages[i].key.step == step)
-            earliest = min_u64(earliest, shelf->pages[i].key.run);
-    return earliest < UINT64_MAX ? earliest : lineage_current(lineage);
+    uint64_t earliest = lineage_earliest_to_reach(lineage, step);
+    for (size_t i = 0; i < shelf->count; i++) {
+        struct step_key key = shelf->pages[i].key;
+        if (key.step == step && key.run != 0 && (earliest == 0 || key.run < earliest))
+            earliest = key.run;
+    }
+    return earliest;
 }
 
 /* Finds the subject's key, and its page if there is one. */
@@ -84,10 +85,13 @@ static bool locate(struct gradebook *book, const struct lineage *lineage,
     if (!gradebook_load(book, error))
         return false;
     *key = (struct step_key){subject->run, subject->step};
-    if (subject->run == 0)
-        key->run = earliest_run(shelf, lineage, key->step);
-    else if (!shelf_find(shelf, *key))
-        key->run = lineage_owner(lineage, *key);
+    if (!shelf_find(shelf, *key)) {
+        uint64_t earliest = earliest_run(shelf, lineage, key->step);
+        if (subject->run != 0)
+            key->run = lineage_owner(lineage, *key, earliest);
+        else
+            key->run = earliest ? earliest : lineage_current(lineage);
+    }
     *page = shelf_find(shelf, *key);
     struct page *unclaimed = shelf_find(shelf, (struct step_key){0, key->step});
     if (*page || !unclaimed || unclaimed->is_finished || !lineage_may_claim(lineage, *key))

@@ -33,16 +33,17 @@ uint64_t lineage_earliest_to_reach(const struct lineage *lineage, int64_t step)
     return 0;
 }
 
-uint64_t lineage_owner(const struct lineage *lineage, struct step_key key)
+uint64_t lineage_owner(const struct lineage *lineage, struct step_key key, uint64_t earliest)
 {
     uint64_t owner = key.run;
     for (size_t i = lineage->count; i-- > 0;) {
         const struct run *run = &lineage->runs[i].run;
-        if (run->number != owner || key.step > run->start_step)
+        bool is_from_scratch = run->start_step == 0 && run->start_run == 0;
+        if (run->number != owner || key.step > run->start_step || is_from_scratch)
             continue;
-        uint64_t parent =
-            run->start_run ? run->start_run : lineage_earliest_to_reach(lineage, key.step);
-        if (parent && !lineage_has_set_aside(lineage, (struct step_key){parent, key.step}))
+        uint64_t parent = run->start_run ? run->start_run : earliest;
+        if (parent && parent < owner &&
+            !lineage_has_set_aside(lineage, (struct step_key){parent, key.step}))
             owner = parent;
     }
     return owner;

@@ -16,8 +16,9 @@ void lineage_free(struct lineage *lineage);
 /* These two give 0 if there is none. */
 uint64_t lineage_current(const struct lineage *lineage);
 uint64_t lineage_earliest_to_reach(const struct lineage *lineage, int64_t step);
-/* The run itself, unless it took the step over from the checkpoint that it restored. */
-uint64_t lineage_owner(const struct lineage *lineage, struct step_key key);
+/* The run itself, unless it took the step over from the checkpoint that it restored. That is
+ * taken for `earliest`'s (0 for none known), if the run did not say whose it was. */
+uint64_t lineage_owner(const struct lineage *lineage, struct step_key key, uint64_t earliest);
 /* Whether the current run descends from a checkpoint that lacks the step. */
 bool lineage_has_set_aside(const struct lineage *lineage, struct step_key key);
 /* Whether what was reported for the step before the relay knew any run can be this run's. */

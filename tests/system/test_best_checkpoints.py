@@ -90,6 +90,19 @@ def test_two_runs_do_not_collide_and_the_ranking_moves_to_another_host(
     assert ranking(moved)[0]["run"] == relay.run
 
 
+def test_a_restored_step_that_was_evaluated_but_not_pushed_is_kept_once(daemon, best, tmp_path):
+    path = save(tmp_path, 15)
+    with connect(daemon, start_step=0) as first:
+        push_sparse(first, [10])
+        first.report_eval(15, {"auc": 0.7})
+        first.finish_eval(15)
+    for _ in range(2):
+        with connect(daemon, start_step=15) as restored:
+            assert restored.finish_eval(15) == {"auc": 0.7}
+            assert restored.offer_checkpoint(15, path)
+    assert [(item["run"], item["step"]) for item in ranking(best)] == [(first.run, 15)]
+
+
 def test_a_file_and_a_tree(daemon, best, tmp_path, monkeypatch):
     relay = evaluator(daemon)
     name = 'é "a"\\.pt'

@@ -76,6 +76,13 @@ def test_a_restore_also_sets_aside_what_came_before_any_run(daemon, starts):
     assert worker.finish_eval(20) == worker.finish_eval(30) == {"loss": 1}
 
 
+def test_each_run_from_scratch_has_its_own_step_0(daemon):
+    for loss in (1, 2):
+        with connect(daemon, start_step=0) as trainer:
+            assert trainer.report_eval(0, {"loss": loss})[0]
+            assert trainer.finish_eval(0) == {"loss": loss}
+
+
 def test_a_relay_without_the_trainer_keeps_runs_apart(daemon):
     worker = evaluator(daemon)
     for run in (200, 100):

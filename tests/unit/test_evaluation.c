@@ -71,14 +71,14 @@ START_TEST(only_the_current_runs_ancestry_counts)
     ck_assert(!is_set_aside(&lineage, 0, 1000) && is_set_aside(&lineage, 0, 1001));
     ck_assert_uint_eq(lineage_earliest_to_reach(&lineage, 1200), 10);
     ck_assert_uint_eq(lineage_earliest_to_reach(&lineage, 1501), 0);
-    ck_assert_uint_eq(lineage_owner(&lineage, (struct step_key){20, 1000}), 10);
-    ck_assert_uint_eq(lineage_owner(&lineage, (struct step_key){20, 1001}), 20);
+    ck_assert_uint_eq(lineage_owner(&lineage, (struct step_key){20, 1000}, 10), 10);
+    ck_assert_uint_eq(lineage_owner(&lineage, (struct step_key){20, 1001}, 10), 20);
 
     /* The third went back to a checkpoint that the second had set aside. */
     lineage.count = 3;
     ck_assert(!is_set_aside(&lineage, 10, 1200) && is_set_aside(&lineage, 10, 1201));
     ck_assert(is_set_aside(&lineage, 20, 1100));
-    ck_assert_uint_eq(lineage_owner(&lineage, (struct step_key){30, 1100}), 10);
+    ck_assert_uint_eq(lineage_owner(&lineage, (struct step_key){30, 1100}, 10), 10);
 }
 END_TEST
 
