@@ -27,8 +27,13 @@ def _differing(new: torch.Tensor, old: torch.Tensor) -> torch.Tensor:
     return (_bits(new) != _bits(old)).any(dim=1)
 
 
+def is_stock(optimizer: torch.optim.Optimizer) -> bool:
+    """A subclass may do anything. So may hooks, which run between ours."""
+    has_hooks = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
+    return not has_hooks and type(optimizer).__module__.startswith("torch.optim.")
+
+
 def _spares_other_rows(optimizer: torch.optim.Optimizer, group: dict[str, Any]) -> bool:
-    """By exact type: a subclass may do anything."""
     kind = type(optimizer)
     if kind is torch.optim.SparseAdam:
         return True
@@ -78,9 +83,18 @@ class Table:
         if len(self._keys) > _MAX_KEY_LISTS:
             self._keys = [self._touched()]
 
+    def _note_unapplied_gradient(self) -> None:
+        """An update by hand may use it later, and it has the rows of other ranks too."""
+        if self._hook is not None:
+            self._note_gradient(self.weight.grad)
+
     def _touched(self) -> torch.Tensor:
         none = torch.empty(0, dtype=torch.int64)
         return torch.cat([keys.to(self.weight.device) for keys in (none, *self._keys)]).unique()
+
+    @property
+    def is_compared(self) -> bool:
+        return self._pushed is not None
 
     def compare_from_now(self, cause: str) -> None:
         if self._pushed is None:
@@ -125,7 +139,7 @@ class Table:
     def before_step(self, optimizer: torch.optim.Optimizer, group: dict[str, Any]) -> None:
         self.notice_other_changes()
         self.unhook()
-        if self._pushed is None and not _spares_other_rows(optimizer, group):
+        if not self.is_compared and not (is_stock(optimizer) and _spares_other_rows(optimizer, group)):
             name = type(optimizer).__name__
             self.compare_from_now(f"{name}, as it is set up, may move rows that a batch left alone")
 
@@ -153,6 +167,7 @@ class Table:
     def select(self, budget: int) -> tuple[torch.Tensor, int]:
         """The keys to push, and how many are owed rows: as many as `budget` bytes hold."""
         self.notice_other_changes()
+        self._note_unapplied_gradient()
         keys = self._changed()
         repaired = min(len(self._owed), -(-max(budget, 0) // self.row_bytes))
         if repaired:
@@ -166,6 +181,7 @@ class Table:
     def confirm(self, keys: torch.Tensor, values: torch.Tensor, repaired: int) -> None:
         """The relay has taken what `select` gave."""
         self._keys = []
+        self._note_unapplied_gradient()
         if repaired:
             self._owed = self._owed[repaired:].clone()
         self.moved = False

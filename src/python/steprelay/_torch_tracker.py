@@ -14,7 +14,7 @@ from torch.optim.optimizer import (
 from ._entries import Rows, Tensor
 from ._errors import Error, Gap, Refused
 from ._torch_model import parts_of
-from ._torch_table import Table
+from ._torch_table import Table, is_stock
 
 if TYPE_CHECKING:
     import os
@@ -33,9 +33,24 @@ def _stepped(tables: Mapping[str, Table], optimizer: Any) -> Iterator[tuple[Tabl
 def _watch_optimizers(tables: Mapping[str, Table]) -> Callable[[], None]:
     """Hooks every optimizer, so that none can be forgotten. Returns what undoes it."""
 
-    def before(optimizer: Any, *_: object) -> None:
-        for table, group in _stepped(tables, optimizer):
+    def watched(closure: Any) -> Any:
+        """What a closure writes, as `max_norm` does, must not pass for the step's own work."""
+
+        def call() -> Any:
+            loss = closure()
+            for table in tables.values():
+                table.notice_other_changes()
+            return loss
+
+        return call if callable(closure) else closure
+
+    def before(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        stepped = list(_stepped(tables, optimizer))
+        for table, group in stepped:
             table.before_step(optimizer, group)
+        if all(table.is_compared for table, _ in stepped) or not is_stock(optimizer):
+            return None
+        return (args[0], *map(watched, args[1:])), {k: watched(v) for k, v in kwargs.items()}
 
     def after(optimizer: Any, *_: object) -> None:
         for table, _group in _stepped(tables, optimizer):
