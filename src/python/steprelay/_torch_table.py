@@ -17,6 +17,8 @@ _AUDITED_ROWS = 256
 _MAX_KEY_LISTS = 64
 _COMPARED_ELEMENTS = 1 << 24
 
+_log = logging.getLogger("steprelay")
+
 
 def _bits(values: torch.Tensor) -> torch.Tensor:
     """As integers, so that NaN equals itself and the two zeros differ."""
@@ -54,7 +56,9 @@ class Table:
         self._pushed: torch.Tensor | None = None  # the copy to compare with
         self._audit: tuple[torch.Tensor, torch.Tensor] | None = None
         self._audits = 0
+        self._was_pushed = self._was_overwritten = False
         self._stamp = self._read_stamp()
+        self._sample()
         # For updates that are written by hand. An optimizer's step makes it needless.
         self._hook = weight.register_hook(self._gradient_hook()) if weight.requires_grad else None
 
@@ -98,9 +102,7 @@ class Table:
 
     def compare_from_now(self, cause: str) -> None:
         if self._pushed is None:
-            logging.getLogger("steprelay").warning(
-                "%s is compared with a copy at each push, since %s", self.name, cause
-            )
+            _log.warning("%s is compared with a copy at each push, since %s", self.name, cause)
         self._pushed = self.weight.detach().clone()
         self._audit = None
 
@@ -123,7 +125,9 @@ class Table:
         self._stamp = stamp
         self.moved = True
         if self._pushed is None or not self._copy_fits(self._pushed):
-            self._start_over("something other than an optimizer's step changed it")
+            # The stamp never misses, so one write, such as a load, is no reason for a copy.
+            cause = "something other than an optimizer's step changed it"
+            self._start_over(cause, compare=self._was_overwritten or self.is_compared)
 
     def _copy_fits(self, copy: torch.Tensor) -> bool:
         weight = self.weight
@@ -131,15 +135,40 @@ class Table:
             (copy.shape, copy.dtype, copy.device) == (weight.shape, weight.dtype, weight.device)
         )
 
-    def _start_over(self, cause: str) -> None:
-        self._keys = []
+    def _start_over(self, cause: str, *, compare: bool) -> None:
+        touched = self._touched()
+        self._keys = [touched[touched < len(self.weight)]]
+        self._was_overwritten = True
         self.owe()
-        self.compare_from_now(cause)
+        if compare:
+            self.compare_from_now(cause)
+        else:
+            _log.warning("every row of %s is pushed, since %s", self.name, cause)
+            self._sample()
+
+    def _sample(self, pushed: torch.Tensor | None = None) -> None:
+        """Remembers some rows, to notice writes through `.data`, which leave no other trace."""
+        self._audits += 1
+        rows = len(self.weight)
+        stride = max(rows // _AUDITED_ROWS, 1)
+        keys = torch.arange(self._audits % stride, rows, stride, device=self.weight.device)
+        if pushed is not None:
+            keys = torch.cat([pushed[:_AUDITED_ROWS], keys])
+        self._audit = keys, self.weight.detach()[keys]
+
+    def _check_sample(self, touched: torch.Tensor) -> None:
+        if self._audit is not None:
+            keys, values = self._audit
+            if (_differing(self.weight.detach()[keys], values) & ~torch.isin(keys, touched)).any():
+                self._start_over("rows without a gradient have changed", compare=self._was_pushed)
 
     def before_step(self, optimizer: torch.optim.Optimizer, group: dict[str, Any]) -> None:
         self.notice_other_changes()
         self.unhook()
-        if not self.is_compared and not (is_stock(optimizer) and _spares_other_rows(optimizer, group)):
+        is_frozen = not self.weight.requires_grad and self.weight.grad is None
+        is_safe = is_stock(optimizer) and (is_frozen or _spares_other_rows(optimizer, group))
+        if not is_safe and not self.is_compared:
+            self._check_sample(self._touched())
             name = type(optimizer).__name__
             self.compare_from_now(f"{name}, as it is set up, may move rows that a batch left alone")
 
@@ -151,11 +180,7 @@ class Table:
     def _changed(self) -> torch.Tensor:
         touched = self._touched()
         weight = self.weight.detach()
-        if self._audit is not None:
-            # Writes through `.data` leave no other trace.
-            keys, values = self._audit
-            if (_differing(weight[keys], values) & ~torch.isin(keys, touched)).any():
-                self._start_over("rows without a gradient have changed")
+        self._check_sample(touched)
         if self._pushed is None:
             return touched
         rows = max(_COMPARED_ELEMENTS // max(weight.shape[1], 1), 1)
@@ -184,13 +209,8 @@ class Table:
         self._note_unapplied_gradient()
         if repaired:
             self._owed = self._owed[repaired:].clone()
-        self.moved = False
-        if self._pushed is not None:
+        self.moved, self._was_pushed = False, True
+        if self._pushed is None:
+            self._sample(keys)
+        else:
             self._pushed[keys] = values
-            return
-        self._audits += 1
-        rows = len(self.weight)
-        stride = max(rows // _AUDITED_ROWS, 1)
-        spread = torch.arange(self._audits % stride, rows, stride, device=keys.device)
-        audited = torch.cat([keys[:_AUDITED_ROWS], spread])
-        self._audit = audited, self.weight.detach()[audited]
