@@ -11,35 +11,19 @@ from torch import nn, optim
 import steprelay
 import steprelay.torch
 from steprelay.torch import Tracker
-from support.daemon import PATIENCE
 from support.dlrm import TABLE_ROWS, Dlrm, backward, differences, train_step
+from support.tracking import connect, replicate, start_native
 
 
 @pytest.fixture
-def daemon(make_daemon, tmp_path):
-    sink = {"type": "directory", "path": str(tmp_path / "relay/archive"), "format": "safetensors"}
-    return make_daemon(sinks={"archive": sink}).start()
-
-
-def connect(daemon, **options):
-    return steprelay.connect("ctr", socket=daemon.socket, timeout=PATIENCE, **options)
+def daemon(make_daemon):
+    return start_native(make_daemon())
 
 
 @pytest.fixture
 def relay(daemon):
     with connect(daemon, start_step=0) as connected:
         yield connected
-
-
-def replicate(daemon, relay, replica):
-    """Brings it up to date. Returns the first table's keys in each sparse update."""
-    relay.flush("delivered")
-    keys = []
-    for update in steprelay.follow(daemon.archive, wait=False):
-        steprelay.torch.apply(replica, update)
-        if update.kind == "sparse":
-            keys.append([key for rows in update.rows if rows.id == 0 for key in rows.keys.tolist()])
-    return keys
 
 
 class DecayingSgd(optim.SGD):

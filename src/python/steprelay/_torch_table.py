@@ -12,6 +12,8 @@ from typing import Any
 
 import torch
 
+from ._torch_owed import Owed
+
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _AUDITED_ROWS = 256
 _MAX_KEY_LISTS = 64
@@ -52,7 +54,7 @@ class Table:
         self.weight = weight
         self.moved = False  # since the last push
         self._keys: list[torch.Tensor] = []  # touched since the last push
-        self._owed = torch.empty(0, dtype=torch.int64)  # of a repair, which may take several pushes
+        self.owed = Owed()
         self._pushed: torch.Tensor | None = None  # the copy to compare with
         self._audit: tuple[torch.Tensor, torch.Tensor] | None = None
         self._audits = 0
@@ -106,17 +108,8 @@ class Table:
         self._pushed = self.weight.detach().clone()
         self._audit = None
 
-    def owe(self, keys: torch.Tensor | None = None) -> None:
-        """Adds rows, by default all, to those that go out whether they changed or not."""
-        rows = len(self.weight)
-        if keys is None:
-            self._owed = torch.arange(rows)
-        else:
-            self._owed = torch.cat([self._owed, keys[(keys >= 0) & (keys < rows)]]).unique()
-
-    @property
-    def owed_rows(self) -> int:
-        return len(self._owed)
+    def owe(self, stale: torch.Tensor | None = None) -> None:
+        self.owed.reset(len(self.weight), stale)
 
     def notice_other_changes(self) -> None:
         stamp, before = self._read_stamp(), self._stamp
@@ -194,10 +187,8 @@ class Table:
         self.notice_other_changes()
         self._note_unapplied_gradient()
         keys = self._changed()
-        repaired = min(len(self._owed), -(-max(budget, 0) // self.row_bytes))
-        if repaired:
-            keys = torch.cat([keys, self._owed[:repaired].to(keys.device)]).unique()
-        return keys, repaired
+        repaired = min(len(self.owed), -(-max(budget, 0) // self.row_bytes))
+        return self.owed.added_to(keys, repaired), repaired
 
     @property
     def row_bytes(self) -> int:
@@ -207,8 +198,7 @@ class Table:
         """The relay has taken what `select` gave."""
         self._keys = []
         self._note_unapplied_gradient()
-        if repaired:
-            self._owed = self._owed[repaired:].clone()
+        self.owed.settle(repaired)
         self.moved, self._was_pushed = False, True
         if self._pushed is None:
             self._sample(keys)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import weakref
 from typing import TYPE_CHECKING, Any, Callable, Iterator, Mapping
 
@@ -20,6 +21,13 @@ if TYPE_CHECKING:
     import os
 
     from ._relay import Relay
+
+
+_tracked_relays: weakref.WeakSet[Relay] = weakref.WeakSet()
+
+
+def _owed_rows(tables: Mapping[str, Table]) -> int:
+    return sum(len(table.owed) for table in tables.values())
 
 
 def _stepped(tables: Mapping[str, Table], optimizer: Any) -> Iterator[tuple[Table, dict[str, Any]]]:
@@ -63,6 +71,12 @@ def _watch_optimizers(tables: Mapping[str, Table]) -> Callable[[], None]:
             hook.remove()
         for table in tables.values():
             table.unhook()
+        if owed := _owed_rows(tables):
+            logging.getLogger("steprelay").warning(
+                "the Tracker has ended, and replicas still lack %d rows; push until "
+                "tracker.owed_rows is 0, or raise repair_bytes",
+                owed,
+            )
 
     return undo
 
@@ -119,21 +133,25 @@ class Tracker:
         self._dense_step: int | None = None
         self._tables: dict[str, Table] = {}
 
+        if all_rows is None:
+            # What an earlier Tracker of this run left out is not known.
+            all_rows = not relay.start_step or relay in _tracked_relays
         stale = None
-        if not (all_rows or (all_rows is None and not relay.start_step)):
+        if not all_rows:
             try:
                 stale = (
                     relay.stale_keys(source, kafka=kafka) if relay.start_step is not None else {}
                 )
             except Gap:
                 stale = None
+        _tracked_relays.add(relay)
         self._undo = weakref.finalize(self, _watch_optimizers(self._tables))
         for id_, (name, weight) in enumerate(parts_of(model).tables.items()):
             table = self._track(name, weight)
             if stale is None:
                 table.owe()
             elif id_ in stale:
-                table.owe(torch.tensor(stale[id_], dtype=torch.int64))
+                table.owe(torch.as_tensor(stale[id_], dtype=torch.int64))
 
     def _track(self, name: str, weight: torch.Tensor) -> Table:
         table = self._tables[name] = Table(name, weight)
@@ -142,18 +160,18 @@ class Tracker:
         return table
 
     def _current_tables(self, weights: Mapping[str, torch.Tensor]) -> list[Table]:
+        for name, table in list(self._tables.items()):
+            if weights.get(name) is not table.weight:
+                self._tables.pop(name).unhook()
         for name, weight in weights.items():
-            known = self._tables.get(name)
-            if known is None or known.weight is not weight:
-                if known is not None:
-                    known.unhook()
+            if name not in self._tables:
                 self._track(name, weight).owe()
         return [self._tables[name] for name in weights]
 
     @property
     def owed_rows(self) -> int:
         """Rows of the repair, or of the first whole copy, that later pushes have yet to carry."""
-        return sum(table.owed_rows for table in self._tables.values())
+        return _owed_rows(self._tables)
 
     def push(self, step: int, *, dense: bool = True) -> None:
         """Pushes the rows that changed since the last push, and with `dense` all other parameters
@@ -167,7 +185,7 @@ class Tracker:
             self._push_tensors(step, parts.tensors)
 
     def _push_rows(self, step: int, tables: list[Table]) -> None:
-        budget = self._repair_bytes
+        budget = self._repair_bytes - sum(len(t.owed.marks) * t.row_bytes for t in tables)
         chosen = []
         for table in tables:
             keys, repaired = table.select(budget)

@@ -1,0 +1,204 @@
+"""The Tracker in the ways that people train, and what it costs them."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn, optim
+
+from steprelay import Rows
+from steprelay.torch import Tracker
+from support.dlrm import differences
+from support.tracking import connect, replicate, start_native
+
+ROWS = 100_000  # so many that the sampled rows seldom hide a miss
+
+
+@pytest.fixture
+def daemon(make_daemon):
+    return start_native(make_daemon())
+
+
+@pytest.fixture
+def relay(daemon):
+    with connect(daemon, start_step=0) as connected:
+        yield connected
+
+
+def build(**options):
+    return nn.Embedding(ROWS, 2, **options)
+
+
+def backward(model, *keys):
+    model(torch.tensor(keys)).sum().backward()
+
+
+def train(model, optimizer, tracker, steps):
+    for step in steps:
+        optimizer.zero_grad()
+        backward(model, 1000 + step)
+        optimizer.step()
+        tracker.push(step)
+
+
+def assert_replica_equals(daemon, relay, model):
+    replica = build()
+    keys = replicate(daemon, relay, replica)
+    assert differences(model, replica) == []
+    return keys
+
+
+@torch.no_grad()
+def shrink_a_row(optimizer, *_):
+    optimizer.param_groups[0]["params"][0][777] *= 0.5
+
+
+@pytest.mark.parametrize(
+    "hook",
+    [
+        lambda optimizer: optimizer.register_step_post_hook(lambda o, *_: o.zero_grad()),
+        lambda optimizer: optimizer.register_step_post_hook(shrink_a_row),
+        lambda optimizer: optimizer.register_step_pre_hook(shrink_a_row),
+    ],
+)
+def test_an_optimizers_own_hooks_hide_nothing(daemon, relay, hook):
+    model = build()
+    optimizer, tracker = optim.SGD(model.parameters(), 0.1), Tracker(model, relay)
+    hook(optimizer)
+    train(model, optimizer, tracker, range(1, 4))
+    assert_replica_equals(daemon, relay, model)
+
+
+@pytest.mark.parametrize("by_name", [True, False])
+@pytest.mark.parametrize("writes", [True, False])
+def test_a_closure_is_followed(daemon, relay, caplog, writes, by_name):
+    model = build()
+    optimizer, tracker = optim.SGD(model.parameters(), 0.1), Tracker(model, relay)
+
+    def closure():
+        optimizer.zero_grad()
+        backward(model, 1000 + step)
+        if writes:
+            shrink_a_row(optimizer)
+        return step
+
+    for step in range(1, 4):
+        assert (optimizer.step(closure=closure) if by_name else optimizer.step(closure)) == step
+        tracker.push(step)
+    assert_replica_equals(daemon, relay, model)
+    assert ("compared" in caplog.text) == writes
+
+
+@pytest.mark.parametrize("by_hand", [True, False])
+def test_gradients_may_accumulate_across_pushes(daemon, relay, caplog, by_hand):
+    model = build()
+    optimizer, tracker = optim.SGD(model.parameters(), 0.1), Tracker(model, relay)
+    for step in range(1, 7):
+        backward(model, *range(1000 * step, 1000 * step + 300))
+        if step % 3 == 0:
+            model.weight.data.sub_(model.weight.grad) if by_hand else optimizer.step()
+            model.zero_grad()
+        tracker.push(step)
+    assert_replica_equals(daemon, relay, model)
+    assert caplog.messages == []
+
+
+def test_steps_that_a_scaler_skips_do_no_harm(daemon, relay, caplog):
+    model, scaler = build(sparse=True), torch.amp.GradScaler("cpu")
+    optimizer, tracker = optim.SGD(model.parameters(), 0.1), Tracker(model, relay)
+    for step, factor in enumerate([1, torch.inf, 1], 1):
+        optimizer.zero_grad()
+        scaler.scale(model(torch.tensor([step])).sum() * factor).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        tracker.push(step)
+    assert assert_replica_equals(daemon, relay, model)[-1] == [3]
+    assert caplog.messages == []
+
+
+def test_a_table_is_not_copied_while_it_is_frozen(daemon, relay, caplog):
+    model = build().requires_grad_(False)
+    optimizer, tracker = optim.AdamW(model.parameters()), Tracker(model, relay)
+    optimizer.step()
+    tracker.push(1)
+    assert caplog.messages == []
+    train(model.requires_grad_(), optimizer, tracker, [2, 3])
+    assert_replica_equals(daemon, relay, model)
+
+
+@pytest.mark.parametrize(
+    "load",
+    [
+        lambda model: model.load_state_dict(build().state_dict()),
+        lambda model: model.weight.data.copy_(build().weight),
+    ],
+)
+def test_weights_loaded_after_the_tracker_was_made_go_once(daemon, relay, caplog, load):
+    model = build()
+    optimizer, tracker = optim.SGD(model.parameters(), 0.1), Tracker(model, relay, all_rows=False)
+    load(model)
+    train(model, optimizer, tracker, [1, 2])
+    assert list(map(len, assert_replica_equals(daemon, relay, model))) == [ROWS, 1]
+    assert "compared" not in caplog.text
+
+
+def test_a_second_tracker_of_a_run_sends_what_the_first_did_not(daemon):
+    model = build()
+    optimizer = optim.SGD(model.parameters(), 0.1)
+    with connect(daemon, start_step=0) as relay:
+        saved = Tracker(model, relay).checkpoint(1)
+    with connect(daemon, **saved) as restored:
+        first = Tracker(model, restored)
+        backward(model, 5)
+        optimizer.step()
+        first.close()
+        train(model, optimizer, Tracker(model, restored), [2])
+        assert_replica_equals(daemon, restored, model)
+
+
+@pytest.mark.parametrize("start_run", [None, 1])
+def test_a_whole_copy_that_was_cut_short_is_made_again(daemon, caplog, start_run):
+    model = build()
+    with connect(daemon, start_step=500, start_run=start_run) as relay:
+        tracker = Tracker(model, relay, repair_bytes=1600)
+        tracker.push(501)
+        tracker.close()
+    with connect(daemon, start_step=500, start_run=start_run) as relay:
+        Tracker(model, relay).push(501)
+        assert_replica_equals(daemon, relay, model)
+    assert f"replicas still lack {ROWS - 68} rows" in caplog.text
+
+
+def test_a_repair_that_was_cut_short_is_made_again(daemon):
+    model, replica = build(), build()
+    with connect(daemon, start_step=0) as relay:
+        saved = Tracker(model, relay).checkpoint(1)
+        relay.push_sparse(2, [Rows(0, torch.arange(0, ROWS, 200), torch.zeros(500, 2), "weight")])
+        replicate(daemon, relay, replica)
+    for repair_bytes, left in (1600, 300), (4000, 0):
+        with connect(daemon, **saved) as relay:
+            tracker = Tracker(model, relay, repair_bytes=repair_bytes)
+            tracker.push(2)
+            tracker.push(3)
+            relay.flush("delivered")
+            assert tracker.owed_rows == left
+    with connect(daemon) as relay:
+        replicate(daemon, relay, replica, after_step=2)
+    assert differences(model, replica) == []
+
+
+@pytest.mark.parametrize("sparse", [True, False])
+def test_a_wrapped_model_and_a_compiled_step_are_followed(
+    daemon, relay, caplog, tmp_path, monkeypatch, sparse
+):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    dist.init_process_group("gloo", f"file://{tmp_path}/group", rank=0, world_size=1)
+    try:
+        model = build(sparse=sparse)
+        wrapped = torch.compile(nn.parallel.DistributedDataParallel(model), backend="eager")
+        optimizer, tracker = optim.SGD(model.parameters(), 0.1), Tracker(wrapped, relay)
+        optimizer.step = torch.compile(optimizer.step, backend="aot_eager")
+        train(wrapped, optimizer, tracker, range(1, 5))
+    finally:
+        dist.destroy_process_group()
+    assert assert_replica_equals(daemon, relay, model)[1:] == [[1002], [1003], [1004]]
+    assert "compared" not in caplog.text
