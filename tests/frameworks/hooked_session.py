@@ -13,22 +13,20 @@ from easyrec_hook import on_relay
 ROWS, WIDTH = 60, 4
 
 
-def make_hook(folder, parts, touched):
-    class SaverHook(tf.train.CheckpointSaverHook):
-        def __init__(self):
-            super().__init__(str(folder), save_steps=5)
-            self._sparse_name_to_ids = {part.name: "0" for part in parts}
-            self._dense_name_to_ids = {"bias": 0}
-            self._sparse_indices = touched
-            self._sparse_values = [tf.gather(*pair) for pair in zip(parts, touched)]
+class SaverHook(tf.train.CheckpointSaverHook):
+    def __init__(self, folder, parts, touched):
+        # By name, as EasyRec does.
+        super(SaverHook, self).__init__(str(folder), save_steps=5)  # noqa: UP008
+        self._sparse_name_to_ids = {part.name: "0" for part in parts}
+        self._dense_name_to_ids = {"bias": 0}
+        self._sparse_indices = touched
+        self._sparse_values = [tf.gather(*pair) for pair in zip(parts, touched)]
 
-        def after_run(self, context, values):
-            super().after_run(context, values)
-            step = context.session.run(self._global_step_tensor)
-            self._send_dense(step, context.session)
-            self._send_sparse(step, context.session)
-
-    return on_relay(SaverHook, "ctr")()
+    def after_run(self, context, values):
+        super().after_run(context, values)
+        step = context.session.run(self._global_step_tensor)
+        self._send_dense(step, context.session)
+        self._send_sparse(step, context.session)
 
 
 def train(folder, last_step, checkpoint=None):
@@ -46,7 +44,7 @@ def train(folder, last_step, checkpoint=None):
         changes.append(step.assign_add(1))
         whole = tf.concat(parts, 0)
         creator = tf.train.ChiefSessionCreator(checkpoint_filename_with_path=checkpoint)
-        with tf.train.MonitoredSession(creator, [make_hook(folder, parts, touched)]) as session:
+        with tf.train.MonitoredSession(creator, [SaverHook(folder, parts, touched)]) as session:
             while session.run(changes)[-1] < last_step:
                 pass
             return session.run_step_fn(lambda step_context: step_context.session.run([whole, bias]))
@@ -54,6 +52,7 @@ def train(folder, last_step, checkpoint=None):
 
 if __name__ == "__main__":
     home = Path(sys.argv[1])
+    on_relay(SaverHook, "ctr")
     first_table, _ = train(home / "first", 7)
     table, bias = train(home / "second", 6, str(home / "first/model.ckpt-5"))
     np.savez(home / "weights.npz", first_table=first_table, table=table, bias=bias)
