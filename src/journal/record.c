@@ -9,7 +9,8 @@
 enum {
     CHECKED_BYTES = RECORD_HEADER_BYTES - 8,
     FLAG_COMPLETES = 1,
-    PUSHED_AT_OFFSET = 56
+    PUSHED_AT_OFFSET = 56,
+    JOIN_FIXED_BYTES = 72
 };
 
 static uint64_t header_checksum(const uint8_t *data, uint64_t journal, uint64_t position)
@@ -137,6 +138,11 @@ void join_record_encode(const struct record_content *content, struct bytes *out)
     bytes_put_u64(out, content->join.floor);
     for (uint32_t i = 0; i < content->join.count; i++)
         bytes_put_u64(out, content->join.pieces[i]);
+}
+
+uint64_t join_record_bytes(uint32_t pieces)
+{
+    return RECORD_HEADER_BYTES + JOIN_FIXED_BYTES + pieces * sizeof(uint64_t);
 }
 
 void end_record_encode(const char *cause, struct bytes *out)

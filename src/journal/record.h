@@ -88,6 +88,8 @@ struct record_content {
 /* The bodies of the other types. A run's placement is that of the rank that began it. */
 void run_record_encode(const struct run *run, const struct placement *placement, struct bytes *out);
 void join_record_encode(const struct record_content *content, struct bytes *out);
+/* With its header. */
+uint64_t join_record_bytes(uint32_t pieces);
 void end_record_encode(const char *cause, struct bytes *out);
 void floor_record_encode(uint64_t floor, struct bytes *out);
 

@@ -1,6 +1,7 @@
 #include "journal/recover.h"
 
 #include "journal/cursor.h"
+#include "journal/doubt.h"
 
 /* A record cut off by the end of the file still has a header that counts. */
 #define NO_LIMIT UINT64_MAX
@@ -38,7 +39,8 @@ static bool weigh_headers(struct segment *segment, struct evidence *evidence, st
 }
 
 static bool replay_synced(struct segment *segment, uint64_t synced, struct journal_end *end,
-                          struct memory *memory, struct recovery *recovery, struct error *error)
+                          struct memory *memory, struct doubt *doubt, struct recovery *recovery,
+                          struct error *error)
 {
     while (end->position < synced) {
         struct record_header header;
@@ -46,15 +48,18 @@ static bool replay_synced(struct segment *segment, uint64_t synced, struct journ
         if (!segment_find_header(segment, &at, synced, &header, error))
             return false;
         recovery->damaged_bytes += at - end->position;
+        doubt_note_stretch(doubt, memory, end->position, at,
+                           at == synced ? end->sequence : record_sequence_before(&header));
         end->position = at;
         if (at == synced)
             break;
-        if (!segment_read_body(segment, at, &header, error) ||
-            !memory_replay(memory, &header, at, segment->body.data, error)) {
-            if (error->kind == ERROR_SYSTEM)
-                return false;
+        bool is_intact = segment_read_body(segment, at, &header, error) &&
+                         memory_replay(memory, &header, at, segment->body.data, error);
+        if (!is_intact && error->kind == ERROR_SYSTEM)
+            return false;
+        if (!is_intact)
             recovery->damaged_bytes += record_bytes(&header);
-        }
+        doubt_note_record(doubt, &header, at, is_intact ? segment->body.data : NULL);
         end->sequence = max_u64(end->sequence, header.sequence);
         end->position += record_bytes(&header);
     }
@@ -62,13 +67,14 @@ static bool replay_synced(struct segment *segment, uint64_t synced, struct journ
 }
 
 static bool replay_unsynced(struct segment *segment, struct journal_end *end, struct memory *memory,
-                            struct error *error)
+                            struct doubt *doubt, struct error *error)
 {
     struct record_header header;
     while (segment_read_header(segment, end->position, NO_LIMIT, &header, error) &&
            segment_read_body(segment, end->position, &header, error) &&
            segment_check_payload(segment, end->position, &header, error) &&
            memory_replay(memory, &header, end->position, segment->body.data, error)) {
+        doubt_note_record(doubt, &header, end->position, segment->body.data);
         end->sequence = max_u64(end->sequence, header.sequence);
         end->position += record_bytes(&header);
     }
@@ -79,6 +85,7 @@ bool journal_recover(struct journal_map *map, struct segment *newest, struct mem
                      struct recovery *recovery, struct error *error)
 {
     struct evidence evidence = {.journal = map->id};
+    struct doubt doubt = {0};
     uint64_t file_bytes;
     *recovery = (struct recovery){0};
     if (!file_size(&newest->file, &file_bytes, error) ||
@@ -87,9 +94,10 @@ bool journal_recover(struct journal_map *map, struct segment *newest, struct mem
         return false;
 
     struct journal_end end = {newest->name.base + SEGMENT_HEADER_BYTES, evidence.sequence, 0};
-    if (!replay_synced(newest, evidence.synced, &end, memory, recovery, error) ||
-        !replay_unsynced(newest, &end, memory, error))
+    if (!replay_synced(newest, evidence.synced, &end, memory, &doubt, recovery, error) ||
+        !replay_unsynced(newest, &end, memory, &doubt, error))
         return false;
+    doubt_settle(&doubt, newest->name, memory);
     end.run = memory->run.number;
     map->end = end;
     uint64_t used = end.position - newest->name.base;

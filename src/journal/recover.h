@@ -3,7 +3,9 @@
  *
  * Every header says how far the journal was synced, and a cursor never passes that point either.
  * Before the furthest such point nothing is given up, however damaged: readers report it. After it,
- * nothing was acknowledged, and the first record that is not whole ends the journal. */
+ * nothing was acknowledged, and the first record that is not whole ends the journal.
+ *
+ * Readers cannot report a lost piece that no join record lists, so that ends its run. */
 #pragma once
 
 #include "journal/map.h"
