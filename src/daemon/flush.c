@@ -1,6 +1,5 @@
 #include "daemon/flush.h"
 
-#include <inttypes.h>
 #include <string.h>
 
 bool flush_begin(struct trainer *trainer, struct scanner body, struct error *error)
@@ -32,18 +31,13 @@ static bool is_awaited(const struct flush *flush, const struct outlet *outlet)
 static bool steps_are_whole(const struct trainer *trainer, struct error *cause)
 {
     const struct stream *stream = trainer->stream;
-    const struct assembled *awaited = assembly_awaited(&stream->accepted.assembly);
     bool whole = true;
     for (size_t kind = 0; kind < KIND_COUNT; kind++) {
         int64_t waiting = stream->status.joins.waiting_from.of[kind];
         whole &= waiting == NO_STEP || waiting > trainer->flush_steps.of[kind];
     }
-    if (!whole && awaited) {
-        char missing[RANKS_TEXT_BYTES];
-        assembled_print_ranks(awaited, false, missing);
-        error_set(cause, ERROR_TIMEOUT, "sparse step %" PRId64 " waits for %s", awaited->step,
-                  missing);
-    }
+    if (!whole && assembly_awaited(&stream->accepted.assembly))
+        ranks_describe_wait(stream, cause);
     return whole;
 }
 

@@ -168,23 +168,14 @@ bool intake_keeps_pace(const struct trainer *trainer, struct error *cause)
     return !trainer->is_held || judge(trainer, &trainer->held, cause) != PACE_HOLD;
 }
 
-/* Whether a rank that the oldest step lacks is gone, with nothing of it left to read. */
-static bool step_is_lost(const struct stream *stream)
-{
-    const struct assembled *awaited = assembly_awaited(&stream->accepted.assembly);
-    for (uint32_t rank = 0; rank < awaited->count; rank++)
-        if (!awaited->pieces[rank] && !stream_find_trainer(stream, rank))
-            return true;
-    return false;
-}
-
 bool intake_is_held(struct trainer *trainer)
 {
     struct error cause;
+    uint32_t absent;
     trainer->is_held = !intake_keeps_pace(trainer, &cause);
     /* What is left could not be published anyway, and must not keep out a new run or a stop. */
     if (trainer->is_held && (trainer->is_evicted || trainer->stream->daemon->stopping) &&
-        step_is_lost(trainer->stream))
+        ranks_find_absent(trainer->stream, &absent))
         connection_end(trainer->connection);
     return trainer->is_held;
 }

@@ -74,16 +74,17 @@ enum pace pacing_judge(const struct stream *stream, const struct arrival *arriva
     if (!awaited->pieces[arrival->rank])
         return judge_awaited_rank(stream, arrival, cause);
 
+    /* The rest of the step itself, so that one process can drive ranks in turn. */
+    if (arrival->step == awaited->step)
+        return PACE_GO;
+
     struct journal_limits limits = stream_limits(stream);
     uint32_t max_updates = max_waiting_updates(assembly) * (uses_reserve ? 2 : 1);
     uint64_t max_bytes = limits.quota / 4 + (uses_reserve ? limits.reserve : 0);
     if ((own || assembly->count < max_updates) && bytes_ahead(assembly, arrival) <= max_bytes)
         return PACE_GO;
-    char missing[RANKS_TEXT_BYTES];
-    assembled_print_ranks(awaited, false, missing);
-    error_set(cause, ERROR_LIMIT,
-              "rank %" PRIu32 " is as far ahead as the journal of stream %s allows: sparse step "
-              "%" PRId64 " waits for %s",
-              arrival->rank, stream->name, awaited->step, missing);
+    ranks_describe_wait(stream, cause);
+    error_add_context(cause, "rank %" PRIu32 " is as far ahead as the journal of stream %s allows",
+                      arrival->rank, stream->name);
     return PACE_HOLD;
 }

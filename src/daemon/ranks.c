@@ -1,5 +1,7 @@
 #include "daemon/ranks.h"
 
+#include <inttypes.h>
+
 #include "base/alloc.h"
 #include "base/clock.h"
 #include "daemon/trainer.h"
@@ -74,6 +76,30 @@ bool ranks_is_missing(const struct stream *stream, uint32_t rank)
 static bool is_connected(const struct stream *stream, uint32_t rank)
 {
     return stream_find_trainer(stream, rank) != NULL;
+}
+
+bool ranks_find_absent(const struct stream *stream, uint32_t *rank)
+{
+    const struct assembled *awaited = assembly_awaited(&stream->accepted.assembly);
+    for (*rank = 0; *rank < awaited->count; ++*rank)
+        if (!awaited->pieces[*rank] && !is_connected(stream, *rank))
+            return true;
+    return false;
+}
+
+void ranks_describe_wait(const struct stream *stream, struct error *cause)
+{
+    const struct assembled *awaited = assembly_awaited(&stream->accepted.assembly);
+    char missing[RANKS_TEXT_BYTES];
+    uint32_t absent;
+    assembled_print_ranks(awaited, false, missing);
+    error_set(cause, ERROR_TIMEOUT, "sparse step %" PRId64 " waits for %s", awaited->step, missing);
+    if (ranks_find_absent(stream, &absent))
+        error_add_remedy(cause,
+                         "rank %" PRIu32
+                         " is not connected: start it or, if the daemon has restarted, "
+                         "let it push or flush, which sends its queue again",
+                         absent);
 }
 
 static void add_ranks(json_object *object, const char *key, const struct stream *stream,

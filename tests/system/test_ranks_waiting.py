@@ -1,12 +1,14 @@
 """What waits for another rank: through a restart that finds it damaged, and at a tight quota."""
 
+import numpy as np
 import pytest
 
 import steprelay
 from faults.rig import journal
-from support.daemon import cli
+from steprelay import Tensor
+from support.daemon import cli, eventually
 from support.operating import restart
-from support.ranks import await_status, dense_for, job, published, push, stream_status
+from support.ranks import await_status, dense_for, job, piece, published, push, stream_status
 
 
 def damage(daemon, type_, index, part):
@@ -59,3 +61,34 @@ def test_damage_that_hides_no_waiting_piece_lets_the_run_go_on(daemon, type_, in
         push(slow, [2])
         slow.flush("delivered")
     assert published(daemon.archive) == ["sparse_update_1", "sparse_update_2"]
+
+
+def test_ranks_that_take_turns_within_a_step_are_never_held(make_daemon):
+    daemon = make_daemon(journal={"max_bytes": "256KiB"}).start()
+    with job(daemon, 2) as (first, second):
+        for step in (1, 2, 3):
+            first.push_sparse(step, piece(step, 0))
+            first.push_dense(step, [Tensor(0, np.zeros(30_000, np.float32))])
+            first.flush("durable")
+            push(second, [step])
+        first.flush("delivered")
+    assert len(published(daemon.archive)) == 6
+
+
+def test_a_wait_says_that_a_rank_has_yet_to_resend(daemon):
+    with job(daemon, 2) as (busy, idle):
+        push(busy, [1])
+        daemon.stop()
+        idle.push_sparse(1, piece(1, 1))
+        daemon.start()
+        busy.flush("durable")
+
+        def explains():
+            with pytest.raises(steprelay.Timeout) as raised:
+                busy.flush("delivered", timeout=0.1)
+            return "rank 1 is not connected" in str(raised.value)
+
+        eventually(explains)
+        idle.flush("durable")
+        busy.flush("delivered")
+    assert published(daemon.archive) == ["sparse_update_1"]
