@@ -1,0 +1,15 @@
+/* Keeps a journal within its quota and its disk, by letting segments go. For the journal's thread.
+ */
+#pragma once
+
+#include "journal/state.h"
+
+uint64_t space_used(struct journal *journal);
+/* The size at which a segment ends. */
+uint64_t space_segment_bytes(struct journal *journal);
+/* False if it is still held. `by_force` leaves sinks behind that are not required. */
+bool space_release_oldest(struct journal *journal, bool by_force);
+/* Whether `size` more bytes may be written now, after releasing what that takes. */
+bool space_has_room(struct journal *journal, uint64_t size, bool may_use_reserve);
+/* The disk is full. */
+void space_give_up(struct journal *journal);
