@@ -10,7 +10,7 @@
 #include "base/alloc.h"
 #include "base/clock.h"
 #include "base/thread.h"
-#include "reader/directory_frame.h"
+#include "reader/directory_backlog.h"
 #include "reader/directory_start.h"
 
 #define KEPT_MANIFEST_BYTES (32 * MIB)
@@ -51,6 +51,7 @@ struct directory_reader {
     struct position given; /* the last frame that was */
     struct catalogue catalogue;
     size_t next; /* in its chain */
+    struct directory_backlog backlog;
     bool is_remote;
     uint64_t looked_at;
     uint64_t look_cost;
@@ -72,6 +73,9 @@ static struct lane *open_lane(const struct source *source, uint32_t host,
     }
     reader->lane.backend = &directory_lane;
     reader->source = source;
+    /* Hosts' lanes can be many, and are read side by side already. */
+    reader->backlog = (struct directory_backlog){
+        .catalogue = &reader->catalogue, .source = source, .may_use_thread = host == LANE_WHOLE};
     reader->at = reader->given = start->after;
     directory_start_init(&reader->start, start);
     return &reader->lane;
@@ -80,6 +84,7 @@ static struct lane *open_lane(const struct source *source, uint32_t host,
 static void close_lane(struct lane *lane)
 {
     struct directory_reader *reader = (struct directory_reader *)lane;
+    directory_backlog_forget(&reader->backlog);
     catalogue_free(&reader->catalogue);
     free(reader);
 }
@@ -119,6 +124,7 @@ static bool look(struct directory_reader *reader, bool in_any_case, struct error
     reader->look_cost = 0;
     if (is_unchanged(reader) && !in_any_case)
         return true;
+    directory_backlog_forget(&reader->backlog);
     struct floors floors = reader->catalogue.floors;
     reader->catalogue.floors = (struct floors){0};
     struct catalogue_options options = {.after = reader->at,
@@ -153,16 +159,17 @@ static void release_announcement(struct held_update *held)
     free(held);
 }
 
-static enum outcome give(struct directory_reader *reader, const struct link *link,
-                         struct held_update **held, struct error *error)
+static enum outcome give(struct directory_reader *reader, size_t index, struct held_update **held,
+                         struct error *error)
 {
+    const struct link *link = &reader->catalogue.chain.items[index];
     if (link->type == LINK_RUN) {
         *held = alloc_zeroed(1, sizeof **held);
         (*held)->manifest =
             catalogue_find_run(&reader->catalogue, link->position.run)->announcement;
         (*held)->release = release_announcement;
     } else {
-        *held = directory_frame_load(&reader->catalogue, link, reader->source, error);
+        *held = directory_backlog_load(&reader->backlog, index, error);
     }
     if (!*held) {
         bool may_be_a_race = error->kind == ERROR_STALE || error->kind == ERROR_DAMAGED ||
@@ -241,7 +248,7 @@ static enum outcome advance(struct directory_reader *reader, struct held_update 
         }
         enum outcome outcome = OUTCOME_NOTHING;
         if (is_needed && (link->type == LINK_FRAME || link->type == LINK_RUN) &&
-            (outcome = give(reader, link, held, error)) != OUTCOME_GIVEN)
+            (outcome = give(reader, i, held, error)) != OUTCOME_GIVEN)
             return outcome;
         reader->at = link->position;
         reader->next = i + 1;
