@@ -1,4 +1,4 @@
-# libFuzzer on the parsers, and ThreadSanitizer on the daemon.
+# libFuzzer on the parsers, and ThreadSanitizer on the programs.
 
 DEBIAN_fuzz += clang libclang-rt-dev llvm
 
@@ -36,17 +36,17 @@ $(FUZZERS:%=$(BUILD)/fuzz_%): $(BUILD)/fuzz_%: $(BUILD)/obj/tests/fuzz/fuzz_%.o 
 # The daemon's own files are not in core.a.
 $(BUILD)/unit/test_outage: $(BUILD)/obj/src/daemon/outage.o
 
-# Load, reloads, steering, stops and a Kafka sink. Only the programs are instrumented, so Python
-# takes its binding from the ordinary build.
+# Load, reloads, steering, stops, ranks, a Kafka sink and a reader's lookouts. Only the programs are
+# instrumented, so Python takes its binding from the ordinary build.
 THREAD_TESTS := $(addprefix tests/system/,test_relay.py test_steering.py test_reload.py \
 	test_reload_sinks.py test_destination.py test_misbehaving.py test_eval_calls.py \
-	test_best_checkpoints.py)
+	test_best_checkpoints.py test_ranks.py test_hosts_tail.py)
 # Reports go to files, so that those of a daemon that a test kills count too.
 RACES := $(abspath $(BUILD))/threads/race
 DEBIAN_test-threads += $(DEBIAN_test-system) $(DEBIAN_fuzz)
 
 .PHONY: test-threads
-test-threads: python $(VENV)/test.ok ## Run some system tests on a daemon under ThreadSanitizer
+test-threads: python $(VENV)/test.ok ## Run some system tests on programs under ThreadSanitizer
 	@$(MAKE) BUILD=$(BUILD)/threads CC=clang SANITIZE=thread CFLAGS='-O1 -g' all
 	@rm -f $(RACES).*
 	@TSAN_OPTIONS='atexit_sleep_ms=0 log_path=$(RACES) suppressions=$(abspath tests/fuzz/threads.supp)' \
@@ -55,5 +55,5 @@ test-threads: python $(VENV)/test.ok ## Run some system tests on a daemon under 
 		$(or $(TESTS),$(THREAD_TESTS)); passed=$$?; ! grep -hs '' $(RACES).* && exit $$passed
 
 ifeq ($(SANITIZE),thread)
-$(BUILD)/steprelayd: $(BUILD)/obj/tests/fuzz/c11_threads.o
+$(BUILD)/steprelayd $(BUILD)/steprelay: $(BUILD)/obj/tests/fuzz/c11_threads.o
 endif

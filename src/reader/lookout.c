@@ -40,11 +40,12 @@ static void *run_errand(void *context)
     return NULL;
 }
 
+/* By the wall clock, since ThreadSanitizer and older C libraries know no other timed join. */
 static bool await_errand(const struct errand *errand)
 {
-    uint64_t until = clock_steady() + INTERRUPT_POLL;
+    uint64_t until = clock_wall() + INTERRUPT_POLL;
     struct timespec time = {(time_t)(until / SECOND), (long)(until % SECOND * 1000)};
-    return pthread_clockjoin_np(errand->thread, NULL, CLOCK_MONOTONIC, &time) == 0;
+    return pthread_timedjoin_np(errand->thread, NULL, &time) == 0;
 }
 
 bool lookout_look(struct lookout *lookout, struct sighting *sightings, size_t count,
