@@ -2,6 +2,7 @@
 
 #include <inttypes.h>
 #include <stdlib.h>
+#include <sys/resource.h>
 
 #include "cli/output.h"
 #include "cli/widths.h"
@@ -12,21 +13,42 @@
 #define DEFAULT_MEMORY (64 * MIB)
 #define NO_LIFE UINT64_MAX
 
+/* What `ulimit -d` and `ulimit -v` leave the whole process. */
+static uint64_t memory_limit(void)
+{
+    struct rlimit data = {RLIM_INFINITY, RLIM_INFINITY};
+    struct rlimit addresses = data;
+    (void)getrlimit(RLIMIT_DATA, &data);
+    (void)getrlimit(RLIMIT_AS, &addresses);
+    return min_u64(data.rlim_cur, addresses.rlim_cur);
+}
+
+static bool read_memory(const struct arguments *arguments, uint64_t *bytes, struct error *error)
+{
+    const struct given_option *memory = arguments_find(arguments, "memory");
+    uint64_t limit = memory_limit();
+    char size[QUANTITY_BYTES];
+    *bytes = max_u64(min_u64(DEFAULT_MEMORY, limit / 4), MERGE_MIN_MEMORY);
+    if (memory && !size_parse(memory->value, bytes, error))
+        return failure_in(error, "--memory");
+    if (*bytes < MERGE_MIN_MEMORY || *bytes > MERGE_MAX_MEMORY)
+        return failure(error, ERROR_INVALID, "--memory must be from 64KiB to 1GiB");
+    return *bytes < limit ||
+           failure(error, ERROR_INVALID, "--memory must be well below this process's limit of %s",
+                   size_show(limit, size));
+}
+
 static bool read_options(const struct arguments *arguments, struct compact_request *request,
                          uint64_t *life, struct error *error)
 {
-    const struct given_option *memory = arguments_find(arguments, "memory");
     const struct given_option *age = arguments_find(arguments, "set-aside-life");
     uint64_t step = 0;
     if (arguments->operand_count != 1)
         return failure(error, ERROR_INVALID, "give one directory");
     if (!arguments_number(arguments, "through", INT64_MAX, &step, error) ||
-        !widths_read(arguments, &request->widths, error))
+        !widths_read(arguments, &request->widths, error) ||
+        !read_memory(arguments, &request->memory_bytes, error))
         return false;
-    if (memory && !size_parse(memory->value, &request->memory_bytes, error))
-        return failure_in(error, "--memory");
-    if (request->memory_bytes < MERGE_MIN_MEMORY || request->memory_bytes > MERGE_MAX_MEMORY)
-        return failure(error, ERROR_INVALID, "--memory must be from 64KiB to 1GiB");
     if (age && !duration_parse(age->value, 0, life, error))
         return failure_in(error, "--set-aside-life");
     if (arguments_find(arguments, "through"))
@@ -74,7 +96,7 @@ static bool expire(const char *path, uint64_t life, struct error *error)
 
 static int run(const struct arguments *arguments, struct error *error)
 {
-    struct compact_request request = {.through_step = NO_STEP, .memory_bytes = DEFAULT_MEMORY};
+    struct compact_request request = {.through_step = NO_STEP};
     uint64_t life = NO_LIFE;
     int code = EXIT_USAGE;
     if (read_options(arguments, &request, &life, error)) {
@@ -99,7 +121,8 @@ const struct command compact_command = {
             "  --through STEP       the last step to fold\n"
             "  --set-aside-life AGE delete what restores set aside at least that long ago,\n"
             "                       such as 7d, or 0 for all; it may be given alone\n"
-            "  --memory SIZE        for sorting rows (default: 64MiB)\n" WIDTHS_HELP,
+            "  --memory SIZE        for sorting rows (default: 64MiB, or a quarter of a lower\n"
+            "                       ulimit -d or -v)\n" WIDTHS_HELP,
     .options = (const struct option[]){{.name = "through", .has_arg = required_argument},
                                        {.name = "set-aside-life", .has_arg = required_argument},
                                        {.name = "memory", .has_arg = required_argument},

@@ -2,7 +2,6 @@
 
 #include <stdlib.h>
 #include <string.h>
-#include <sys/mman.h>
 
 #include "base/alloc.h"
 #include "base/checksum.h"
@@ -27,46 +26,42 @@ bool input_open(struct input *input, const struct catalogue *catalogue, const st
 
 static uint64_t take_offset(const uint8_t **array, const uint8_t *start)
 {
-    uint64_t offset = *array ? (uint64_t)(*array - start) : 0;
+    uint64_t offset = *array ? (uintptr_t)*array - (uintptr_t)start : 0;
     *array = NULL;
     return offset;
 }
 
-static bool decode_at(struct input *input, uint8_t *room, const struct frame_layout *widths,
-                      struct error *error)
+static void point_at_file(struct input *input, const uint8_t *header)
+{
+    for (uint32_t i = 0; i < input->update.entry_count; i++) {
+        struct entry *entry = &input->update.entries[i];
+        entry->source = &input->source;
+        entry->source_offset = take_offset(&entry->values, header);
+        if (entry->key_type == TYPE_NONE)
+            continue;
+        entry->key_source = &input->source;
+        entry->keys_offset = take_offset(&entry->keys, header);
+        entry->deleted_offset = take_offset(&entry->deleted, header);
+    }
+}
+
+/* The decoder reads only the header. Its pointers past that become offsets, and are never followed,
+ * so a frame may be larger than the address space that is left. */
+bool input_decode(struct input *input, const struct frame_layout *widths, struct error *error)
 {
     const struct open_frame *frame = &input->frame;
     uint8_t first[8] = {0};
     if (!file_read(&frame->file, first, min_u64(sizeof first, frame->size), 0, error))
         return false;
-    size_t header = min_u64(frame_header_bytes(frame->manifest.name.format, first), frame->size);
-    if (mprotect(room, header, PROT_READ | PROT_WRITE) != 0)
-        return failure_os(error, "cannot make room for the header of %s", frame->file.path);
-    if (!file_read(&frame->file, room, header, 0, error) ||
-        !open_frame_decode(frame, room, widths, &input->update, error))
-        return false;
-    for (uint32_t i = 0; i < input->update.entry_count; i++) {
-        struct entry *entry = &input->update.entries[i];
-        entry->source = &input->source;
-        entry->source_offset = take_offset(&entry->values, room);
-        if (entry->key_type == TYPE_NONE)
-            continue;
-        entry->key_source = &input->source;
-        entry->keys_offset = take_offset(&entry->keys, room);
-        entry->deleted_offset = take_offset(&entry->deleted, room);
-    }
-    return true;
-}
-
-/* The decoder reads only the header, so the rest of the frame needs addresses and no memory. */
-bool input_decode(struct input *input, const struct frame_layout *widths, struct error *error)
-{
-    size_t size = input->frame.size + 1;
-    uint8_t *room = mmap(NULL, size, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-    if (room == MAP_FAILED)
-        return failure_os(error, "cannot make room for the header of %s", input->frame.file.path);
-    bool decoded = decode_at(input, room, widths, error);
-    (void)munmap(room, size);
+    size_t size = min_u64(frame_header_bytes(frame->manifest.name.format, first), frame->size);
+    uint8_t *header = malloc(size + 1);
+    if (!header)
+        return failure_no_memory(error);
+    bool decoded = file_read(&frame->file, header, size, 0, error) &&
+                   open_frame_decode(frame, header, widths, &input->update, error);
+    if (decoded)
+        point_at_file(input, header);
+    free(header);
     return decoded;
 }
 

@@ -7,14 +7,13 @@ import os
 import random
 import resource
 import shutil
-import subprocess
 import threading
 
 import numpy as np
 import pytest
 
 import steprelay
-from support.daemon import BUILD, PATIENCE, cli, eventually
+from support.daemon import BUILD, cli, eventually
 from support.folding import Replica, Trainer, compact, follow, names, replay_plainly, steps
 from support.frames import dense_frame, sparse_frame
 from support.training import connect, directory_sink, manifest, push_sparse
@@ -280,22 +279,30 @@ def test_easyrecs_own_files_are_folded_lowered_and_folded_with_a_relays(make_dae
     assert Replica().catch_up(top) == replay_plainly(top) == trainer.state
 
 
-def test_more_data_than_memory(start):
-    daemon = start("easyrec")
+@pytest.mark.parametrize(
+    ("format_", "limit", "mebibytes"),
+    [("easyrec", resource.RLIMIT_DATA, 12), ("safetensors", resource.RLIMIT_AS, 56)],
+)
+def test_more_data_than_memory(start, format_, limit, mebibytes):
+    daemon = start(format_)
     with connect(daemon) as relay:
-        push_sparse(relay, range(1, 7), rows=8 << 10, width=256)
+        push_sparse(relay, range(1, 9), rows=2 << 10, width=1024)
         relay.flush("delivered")
-    command = [BUILD / "steprelay", "compact", daemon.archive, "--through=6", "--memory=1MiB"]
-    is_sanitized = "sanitize" in str(BUILD)  # its shadow memory counts as data
+    is_sanitized = BUILD.name in ("sanitize", "threads")  # shadow memory counts too
 
-    def limit():
+    def restrict():
         if not is_sanitized:
-            resource.setrlimit(resource.RLIMIT_DATA, (12 << 20, 12 << 20))
+            resource.setrlimit(limit, (mebibytes << 20,) * 2)
 
     before = Replica().catch_up(daemon.archive)
-    subprocess.run(command, preexec_fn=limit, timeout=PATIENCE, check=True)
-    assert manifest(daemon.archive, "sparse_update_6")["bytes"] > 48 << 20
+    compact(daemon.archive, 7, preexec_fn=restrict)
+    fold = "sparse_update_7" + ".safetensors" * (format_ == "safetensors")
+    assert manifest(daemon.archive, fold)["bytes"] > mebibytes << 20
+    compact(daemon.archive, 8, preexec_fn=restrict)  # now one input alone is too large
+    assert names(daemon.archive) == {"sparse_8"}
     assert Replica().catch_up(daemon.archive) == before
+    refusal = compact(daemon.archive, 8, "--memory=1GiB", preexec_fn=restrict, check=False)
+    assert is_sanitized or "this process's limit" in refusal.stderr
 
 
 def test_a_damaged_input_stops_it_and_nothing_changes(start):
