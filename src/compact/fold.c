@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/alloc.h"
 #include "base/clock.h"
 #include "base/crash_point.h"
 #include "compact/install.h"
@@ -21,6 +22,7 @@ bool fold_begin(struct fold *fold, const struct catalogue *catalogue, struct dir
     *fold = (struct fold){.catalogue = catalogue,
                           .lock = lock,
                           .number = max_u64(clock_wall(), catalogue->records.fold_number + 1),
+                          .is_in_range = alloc_zeroed(catalogue->chain.count, sizeof(bool)),
                           .writer = {.wrote = on_write, .context = fold}};
     return directory_make_in(catalogue->layout.top, LAYOUT_STAGING, error);
 }
@@ -28,7 +30,7 @@ bool fold_begin(struct fold *fold, const struct catalogue *catalogue, struct dir
 void fold_free(struct fold *fold)
 {
     bytes_free(&fold->plan);
-    links_free(&fold->inputs);
+    free(fold->is_in_range);
     links_free(&fold->outputs);
     frame_writer_free(&fold->writer);
 }
@@ -82,24 +84,29 @@ static bool is_replaced(const struct fold *fold, const struct frame_name *name)
 
 void fold_absorb(struct fold *fold, const struct link *input)
 {
-    struct link range = *input;
-    range.first_step = input->name.step; /* a fold's own may be that of another run */
     if (!links_find(&fold->outputs, input->position))
-        links_add(&fold->inputs, &range);
+        fold->is_in_range[input - fold->catalogue->chain.items] = true;
     if (!is_replaced(fold, &input->name))
         plan_add(&fold->plan, '-', &input->name);
 }
 
 /* The new record takes the place of the one before, and so repeats what still holds of that. */
-static void carry_over(struct fold *fold, struct links *folds)
+static void fill_record(const struct fold *fold, struct links *ranges, struct links *folds)
 {
+    const struct links *chain = &fold->catalogue->chain;
     const struct records *before = &fold->catalogue->records;
     for (size_t i = 0; i < before->folded.count; i++)
-        links_add(&fold->inputs, &before->folded.items[i]);
-    links_join(&fold->inputs, LINK_FOLDED);
+        links_add(ranges, &before->folded.items[i]);
+    for (size_t i = 0; i < chain->count; i++) {
+        struct link input = chain->items[i];
+        input.first_step = input.name.step; /* a fold's own may be that of another run */
+        if (fold->is_in_range[i])
+            links_add_to_ranges(ranges, &input, LINK_FOLDED);
+    }
+    links_join(ranges, LINK_FOLDED);
     for (size_t i = 0; i < before->folds.count; i++) {
         const struct link *earlier = &before->folds.items[i];
-        if (!links_find(&fold->inputs, earlier->position) &&
+        if (!links_find(ranges, earlier->position) &&
             !links_find(&fold->outputs, earlier->position))
             links_add(folds, earlier);
     }
@@ -121,6 +128,7 @@ static bool check_unchanged(const struct catalogue *catalogue, struct error *err
 bool fold_commit(struct fold *fold, struct error *error)
 {
     const struct layout *layout = &fold->catalogue->layout;
+    struct links ranges = {0};
     struct links folds = {0};
     char plan[NAME_MAX];
     if (fold->plan.failed)
@@ -132,8 +140,9 @@ bool fold_commit(struct fold *fold, struct error *error)
         !directory_sync(layout->staging, error))
         return false;
     crash_point("fold.before_commit");
-    carry_over(fold, &folds);
-    bool committed = records_add_fold(layout, fold->number, &fold->inputs, &folds, error);
+    fill_record(fold, &ranges, &folds);
+    bool committed = records_add_fold(layout, fold->number, &ranges, &folds, error);
+    links_free(&ranges);
     links_free(&folds);
     if (!committed)
         return false;

@@ -10,7 +10,7 @@ struct fold {
     struct directory_lock *lock;
     uint64_t number;
     struct bytes plan;
-    struct links inputs;  /* those whose place in the chain a range takes */
+    bool *is_in_range;    /* for each link of the chain: a folded range takes its place */
     struct links outputs; /* each has the position of its newest input */
     struct frame_writer writer;
 };
@@ -25,7 +25,8 @@ void fold_free(struct fold *fold);
  * no manifest. */
 bool fold_stage(struct fold *fold, const struct frame *frame, struct manifest manifest,
                 const struct update *update, struct error *error);
-/* Says that a frame's content is in what was staged, or is outdated. Call it after fold_stage. */
+/* Says that a frame of the catalogue's chain is in what was staged, or is outdated. Call it after
+ * fold_stage. */
 void fold_absorb(struct fold *fold, const struct link *input);
 
 /* Commits it and carries it out, and keeps the frames' lock. ERROR_STALE, with nothing changed, if

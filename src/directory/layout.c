@@ -176,7 +176,8 @@ static void sort_listing(struct frame_listing *listing, int (*order)(const void 
         else
             frames[++last] = frames[i];
     }
-    listing->count = last + 1;
+    listing->capacity = listing->count = last + 1;
+    listing->frames = alloc_checked(reallocarray(frames, listing->count, sizeof *frames));
 }
 
 static bool list_unsorted(const char *directory, struct frame_search search, struct error *error)

@@ -41,12 +41,16 @@ struct link link_of_foreign(const struct frame_name *name)
                          .updates = 1};
 }
 
+static void make_room(struct links *links)
+{
+    links->capacity = 2 * links->count + 16;
+    links->items = alloc_checked(reallocarray(links->items, links->capacity, sizeof *links->items));
+}
+
 void links_add(struct links *links, const struct link *link)
 {
-    if (links->count == links->capacity) {
-        links->capacity = 2 * links->capacity + 16;
-        links->items = alloc_checked(reallocarray(links->items, links->capacity, sizeof *link));
-    }
+    if (links->count == links->capacity)
+        make_room(links);
     links->items[links->count++] = *link;
 }
 
@@ -110,6 +114,15 @@ void links_join(struct links *links, enum link_type type)
                                               .updates = next.updates};
     }
     links->count = count;
+}
+
+void links_add_to_ranges(struct links *ranges, const struct link *link, enum link_type type)
+{
+    if (ranges->count == ranges->capacity) {
+        links_join(ranges, type);
+        make_room(ranges);
+    }
+    links_add(ranges, link);
 }
 
 size_t links_count_through(const struct links *links, struct position position)

@@ -71,6 +71,9 @@ void links_free(struct links *links);
 
 /* Sorts them, and makes one range of that type of each stretch that has no hole and no gap. */
 void links_join(struct links *links, enum link_type type);
+/* As links_add, for links that links_join will get. It joins them as they come, so if they come
+ * roughly in push order, they take the memory of the ranges. */
+void links_add_to_ranges(struct links *ranges, const struct link *link, enum link_type type);
 /* Both need sorted links. How many begin at or before `position`, and the one that holds it, or
  * NULL. */
 size_t links_count_through(const struct links *links, struct position position);

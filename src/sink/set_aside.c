@@ -14,7 +14,8 @@ struct move {
     uint64_t run;
     char aside[PATH_MAX];
     struct frame_listing frames;
-    struct links links; /* of those that were committed */
+    struct links links;        /* of those that were committed, or ranges of them */
+    unsigned straddling_kinds; /* of the folds among them that also hold earlier steps */
 };
 
 /* Files go by name, and after a takeover that name may be the successor's. */
@@ -155,8 +156,6 @@ static bool choose(struct move *move, const struct set_aside_request *request, s
     struct records records = {0};
     struct position before = {0};
     size_t count = 0;
-    frame_listing_free(listing);
-    links_free(&move->links);
     bool ok = layout_list_frames(move->layout->top, request->first_step, listing, error) &&
               (listing->count == 0 || records_load(&records, move->layout, RUN_MAX, error));
     for (size_t i = 0; ok && i < listing->count; i++) {
@@ -176,21 +175,14 @@ static bool choose(struct move *move, const struct set_aside_request *request, s
         if (described)
             link = link_of_manifest(&manifest);
         if (frame.flagged)
-            links_add(&move->links, &link);
+            links_add_to_ranges(&move->links, &link, LINK_SET_ASIDE);
+        if (frame.flagged && fold_straddles(&link, request->first_step - 1))
+            move->straddling_kinds |= 1U << frame.name.kind;
         listing->frames[count++] = frame;
     }
     listing->count = count;
     records_free(&records);
     return ok;
-}
-
-static unsigned kinds_that_straddle(const struct links *links, int64_t step)
-{
-    unsigned kinds = 0;
-    for (size_t i = 0; i < links->count; i++)
-        if (fold_straddles(&links->items[i], step))
-            kinds |= 1U << links->items[i].name.kind;
-    return kinds;
 }
 
 bool set_aside_frames(struct directory_lock *lock, const struct set_aside_request *request,
@@ -200,11 +192,13 @@ bool set_aside_frames(struct directory_lock *lock, const struct set_aside_reques
     int64_t restored_step = request->first_step - 1;
     bool ok = begin_move(&move, lock, request->run, error) && finish_earlier_move(&move, error) &&
               choose(&move, request, error);
-    unsigned kinds = kinds_that_straddle(&move.links, restored_step);
-    if (ok && kinds != 0)
+    if (ok && move.straddling_kinds != 0) {
+        frame_listing_free(&move.frames);
+        links_free(&move.links);
         ok = check_not_overtaken(&move, error) &&
-             lower_folds(lock, request->run, restored_step, kinds, error) &&
+             lower_folds(lock, request->run, restored_step, move.straddling_kinds, error) &&
              choose(&move, request, error);
+    }
     *moved = move.frames.count;
     ok = ok && (*moved == 0 || record_and_carry_out(&move, error));
     frame_listing_free(&move.frames);
