@@ -79,21 +79,24 @@ static int64_t step_before_last(const struct catalogue *catalogue, uint32_t keep
 }
 
 /* Rewriting a fold only once a fixed share of it is new bounds the work for each byte delivered. */
-static bool is_worth_it(const struct group *group)
+static bool put_off(struct choice *choice, const struct group *group)
 {
     uint64_t old_bytes = 0;
     uint64_t new_bytes = 0;
     for (size_t i = 0; i < group->count; i++)
         *(group->frames[i]->is_fold ? &old_bytes : &new_bytes) += group->frames[i]->frame_bytes;
-    return old_bytes <= SMALL_FOLD_BYTES || new_bytes >= old_bytes / WORTHY_FRACTION ||
-           group->count >= WORTHY_FRAMES;
+    if (old_bytes <= SMALL_FOLD_BYTES || new_bytes >= old_bytes / WORTHY_FRACTION ||
+        group->count >= WORTHY_FRAMES)
+        return false;
+    choice->put_off_bytes += old_bytes;
+    return true;
 }
 
-static void close_group(struct choice *choice, struct gathering *gathering, bool is_thrifty)
+static void close_group(struct choice *choice, struct gathering *gathering)
 {
     struct group *group = &gathering->group;
     choice->divisions += gathering->follows_another && group->count > 0;
-    if (group->count > 1 && (!is_thrifty || is_worth_it(group))) {
+    if (group->count > 1 && !(choice->is_thrifty && put_off(choice, group))) {
         choice->groups = array_make_room(choice->groups, choice->count, sizeof *group);
         choice->groups[choice->count++] = *group;
     } else {
@@ -153,16 +156,15 @@ static bool gather(struct choice *choice, struct gathering *gathering,
 {
     struct group *group = &gathering->group;
     const struct link *last = group->count > 0 ? group->frames[group->count - 1] : NULL;
-    bool is_thrifty = request->keep_last > 0;
     struct input input;
     if (last && (last->name.format != link->name.format || last->name.step >= link->name.step))
-        close_group(choice, gathering, is_thrifty);
+        close_group(choice, gathering);
     bool opened = input_open(&input, catalogue, link, error) &&
                   (input.frame.is_described || input_decode(&input, &request->widths, error));
     const struct update *content = input.frame.is_described ? &input.frame.content : &input.update;
     if (opened && content->kind != KIND_STATE &&
         !take_shapes(gathering, content, link->name.format)) {
-        close_group(choice, gathering, is_thrifty);
+        close_group(choice, gathering);
         (void)take_shapes(gathering, content, link->name.format);
     }
     input_close(&input);
@@ -172,10 +174,10 @@ static bool gather(struct choice *choice, struct gathering *gathering,
 }
 
 static bool is_eligible(const struct choice *choice, const struct catalogue *catalogue,
-                        const struct link *link, bool is_thrifty)
+                        const struct link *link, bool is_routine)
 {
     /* A sink has no row widths for what no relay wrote. */
-    return link->name.step <= choice->through_step && !(is_thrifty && link->position.run == 0) &&
+    return link->name.step <= choice->through_step && !(is_routine && link->position.run == 0) &&
            !catalogue_is_overtaken(catalogue, link->position.run, link->name.step);
 }
 
@@ -183,29 +185,30 @@ bool choice_make(struct choice *choice, const struct catalogue *catalogue,
                  const struct compact_request *request, struct error *error)
 {
     struct gathering kinds[KIND_COUNT];
-    bool is_thrifty = request->keep_last > 0;
+    bool is_routine = request->keep_last > 0;
     bool ok = true;
     for (size_t kind = 0; kind < KIND_COUNT; kind++)
         kinds[kind] = (struct gathering){.by_id.compare = compare_leading_i64,
                                          .by_name.compare = compare_names};
-    *choice = (struct choice){.through_step = request->through_step};
-    if (is_thrifty)
+    *choice = (struct choice){.through_step = request->through_step,
+                              .is_thrifty = is_routine && !request->is_thorough};
+    if (is_routine)
         choice->through_step =
             awaits_repair(catalogue) ? NO_STEP : step_before_last(catalogue, request->keep_last);
     for (size_t i = 0; ok && i < catalogue->chain.count; i++) {
         const struct link *link = &catalogue->chain.items[i];
         bool divides = link->follows_hole || link->gap.reason != GAP_NONE;
         for (size_t kind = 0; divides && kind < KIND_COUNT; kind++)
-            close_group(choice, &kinds[kind], is_thrifty);
+            close_group(choice, &kinds[kind]);
         if (link->type != LINK_FRAME)
             continue;
-        if (is_eligible(choice, catalogue, link, is_thrifty))
+        if (is_eligible(choice, catalogue, link, is_routine))
             ok = gather(choice, &kinds[link->name.kind], catalogue, link, request, error);
         else
-            close_group(choice, &kinds[link->name.kind], is_thrifty);
+            close_group(choice, &kinds[link->name.kind]);
     }
     for (size_t kind = 0; kind < KIND_COUNT; kind++)
-        close_group(choice, &kinds[kind], is_thrifty);
+        close_group(choice, &kinds[kind]);
     return ok;
 }
 

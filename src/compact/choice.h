@@ -15,6 +15,8 @@ struct choice {
     struct group *groups;
     size_t count;
     size_t divisions; /* how often frames of one kind had to stay apart */
+    bool is_thrifty;  /* it leaves a large fold alone until enough is new */
+    uint64_t put_off_bytes;
 };
 
 /* It reads the frames' headers. The choice points into the catalogue; free it also after a

@@ -116,7 +116,8 @@ static struct compact_result sum_up(const struct choice *choice, const struct fo
 {
     struct compact_result result = {.through_step = choice->through_step,
                                     .folds = choice->count,
-                                    .divisions = choice->divisions};
+                                    .divisions = choice->divisions,
+                                    .put_off_bytes = choice->put_off_bytes};
     for (const struct group *group = choice->groups; group < choice->groups + choice->count;
          group++) {
         const struct link *newest = group->frames[group->count - 1];

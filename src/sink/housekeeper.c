@@ -12,6 +12,8 @@
 #define SHORTEST_REST (200 * MILLISECOND)
 #define LONGEST_REST (600 * SECOND)
 #define FIRST_RETRY SECOND
+/* A fold that was put off is made once no frame has come for a second for each of these. */
+#define BYTES_PER_QUIET_SECOND (64 * MIB)
 
 enum {
     REST_PER_WORK = 3 /* compaction takes at most a quarter of the time */
@@ -32,6 +34,10 @@ struct housekeeper {
     atomic_bool stopping;
     struct chore folding;
     struct chore expiring;
+    atomic_uint_fast64_t delivered_at;
+    uint64_t quiet_needed; /* 0 unless a fold was put off */
+    /* Doubles with each such fold, so that a stream with long pauses gets only a few. */
+    uint64_t quiet_unit;
 };
 
 struct housekeeper *housekeeper_create(const char *stream, const struct sink_config *config)
@@ -40,6 +46,7 @@ struct housekeeper *housekeeper_create(const char *stream, const struct sink_con
     keeper->stream = stream;
     keeper->config = config;
     keeper->folding.due_at = keeper->expiring.due_at = NO_DEADLINE;
+    keeper->quiet_unit = SECOND;
     bell_init(&keeper->bell);
     return keeper;
 }
@@ -77,15 +84,35 @@ static void log_failure(const struct housekeeper *keeper, const struct error *er
               LOG_TEXT("sink", keeper->config->name), LOG_TEXT("error", error->text));
 }
 
+static uint64_t time_until_quiet(const struct housekeeper *keeper)
+{
+    uint64_t quiet_at = keeper->delivered_at + keeper->quiet_needed;
+    return quiet_at - min_u64(clock_steady(), quiet_at);
+}
+
+static void await_quiet(struct housekeeper *keeper, uint64_t put_off_bytes)
+{
+    keeper->quiet_needed = 0;
+    if (put_off_bytes == 0)
+        return;
+    keeper->quiet_needed = keeper->quiet_unit * (1 + put_off_bytes / BYTES_PER_QUIET_SECOND);
+    (void)schedule(&keeper->folding, time_until_quiet(keeper));
+}
+
 static bool fold(struct housekeeper *keeper, struct error *error)
 {
+    bool is_quiet = keeper->quiet_needed > 0 && time_until_quiet(keeper) == 0;
     struct compact_request request = {.keep_last = keeper->config->directory.keep_last,
+                                      .is_thorough = is_quiet,
                                       .interrupter = {is_stopping, keeper}};
     struct compact_result result;
     uint64_t began = clock_steady();
     bool folded = compact_directory(keeper->config->directory.path, &request, &result, error);
     uint64_t took = clock_steady() - began;
     keeper->folding.not_before = clock_steady() + max_u64(SHORTEST_REST, REST_PER_WORK * took);
+    if (is_quiet && result.folds > 0)
+        keeper->quiet_unit *= 2;
+    await_quiet(keeper, result.put_off_bytes);
     if (folded && result.was_busy)
         (void)schedule(&keeper->folding, 0);
     if (folded && result.folds > 0)
@@ -162,6 +189,7 @@ static void hand_over(struct housekeeper *keeper, struct chore *chore, uint64_t 
 
 void housekeeper_note_frames(struct housekeeper *keeper)
 {
+    keeper->delivered_at = clock_steady();
     if (keeper->config->directory.keep_last > 0)
         hand_over(keeper, &keeper->folding, 0);
 }

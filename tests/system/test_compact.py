@@ -1,6 +1,7 @@
 """steprelay compact, and the sink's own compaction and expiry."""
 
 import concurrent.futures
+import contextlib
 import fcntl
 import json
 import os
@@ -16,7 +17,7 @@ import steprelay
 from support.daemon import BUILD, cli, eventually
 from support.folding import Replica, Trainer, compact, follow, names, replay_plainly, steps
 from support.frames import dense_frame, sparse_frame
-from support.training import connect, directory_sink, manifest, push_sparse
+from support.training import connect, directory_sink, manifest, push_dense, push_sparse
 
 FORMATS = pytest.mark.parametrize("format_", ["easyrec", "safetensors"])
 
@@ -34,6 +35,13 @@ def start(make_daemon):
         return daemon.start()
 
     return make
+
+
+@contextlib.contextmanager
+def compaction_held(directory):
+    with (directory / ".steprelay/lock").open("r+b") as lock:
+        fcntl.lockf(lock, fcntl.LOCK_EX)
+        yield
 
 
 def tree(directory):
@@ -177,19 +185,31 @@ def test_the_sink_keeps_the_last_steps_and_resumes_after_a_fold(start):
     assert not daemon.events("sink_rewound")
 
 
-def test_the_sink_rewrites_a_large_fold_only_for_enough_that_is_new(start):
+def test_the_sink_rewrites_a_large_fold_only_for_enough_that_is_new_or_in_a_pause(start):
     daemon = start("easyrec", compact={"keep_last": 1})
+
+    def folds_after(relay, steps, **table):
+        """How many folds each pass made, until none is left to make."""
+        before = len(daemon.events("compacted"))
+        with compaction_held(daemon.archive):
+            push_sparse(relay, steps, width=256, **table)
+            push_dense(relay, steps)
+            relay.flush("delivered")
+
+        def passes():
+            return daemon.events("compacted")[before:]
+
+        eventually(lambda: sum(line["folds"] for line in passes()) == 2)
+        assert names(daemon.archive) == both(*steps[-2:])
+        return [line["folds"] for line in passes()]
+
     with connect(daemon) as relay:
         push_sparse(relay, [1], rows=17 << 10, width=256)
-        push_sparse(relay, [2, 3], width=256)
-        eventually(lambda: daemon.events("compacted"))
-        push_sparse(relay, [4, 5], width=256)
-        for step in (4, 5, 6):  # small ones, which show that the sink has looked
-            relay.push_dense(step, [steprelay.Tensor(0, np.float32([step]))])
-        eventually(lambda: len(daemon.events("compacted")) > 1)
-        assert {"sparse_2", "sparse_3", "sparse_4"} < names(daemon.archive)
-        push_sparse(relay, [7, 8], rows=5 << 10, width=256)
-        eventually(lambda: not (daemon.archive / "sparse_update_2").exists())
+        push_dense(relay, [1])
+        relay.flush("delivered")
+        assert folds_after(relay, [2, 3, 4]) == [2]
+        assert folds_after(relay, [5, 6]) == [1, 1]
+        assert folds_after(relay, [7, 8], rows=5 << 10) == [2]
 
 
 def test_a_table_whose_width_changed_gets_a_fold_for_each_width(start):
@@ -320,8 +340,7 @@ def test_delivery_goes_on_while_a_compaction_holds_the_directory(start):
     daemon = start(compact={"keep_last": 1})
     with Trainer(daemon) as trainer:
         trainer.train(1)
-        with (daemon.archive / ".steprelay/lock").open("r+b") as lock:
-            fcntl.lockf(lock, fcntl.LOCK_EX)
+        with compaction_held(daemon.archive):
             trainer.train(5)
             assert names(daemon.archive) == both(*range(1, 7))
         eventually(lambda: daemon.events("compacted"))
