@@ -8,7 +8,7 @@ import pytest
 import tomllib
 
 import steprelay
-from support.daemon import ROOT
+from support.daemon import BUILD, ROOT
 from support.frames import dense_frame
 
 TRAINER = """
@@ -28,6 +28,30 @@ except steprelay.Error as error:
 def test_the_package_and_the_library_have_one_version():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     assert project["version"] == steprelay.__version__
+
+
+def test_the_extensions_list_every_file_that_they_need():
+    def built(source, suffix):
+        return (BUILD / "obj" / source).with_suffix(suffix)
+
+    def symbols(which, sources):
+        objects = {str(built(source, ".o")): source for source in sources}
+        listing = subprocess.check_output(["nm", "-gAP", which, *objects], text=True)
+        rows = (line.rsplit(": ", 1) for line in listing.splitlines())
+        return {rest.split()[0]: objects[path] for path, rest in rows}
+
+    everything = [str(path.relative_to(ROOT)) for path in ROOT.glob("src/**/*.c")]
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())
+    for module in project["tool"]["setuptools"]["ext-modules"]:
+        sources, listed = module["sources"], {*module["sources"], *module["depends"]}
+        assert not [file for file in listed if not (ROOT / file).exists()], "remove these"
+        others = symbols("--defined-only", set(everything) - listed)
+        called = symbols("-u", sources).keys() - symbols("--defined-only", sources).keys()
+        needed = {others[name] for name in called if name in others}
+        for source in sources:
+            words = built(source, ".d").read_text().split()
+            needed |= {word for word in words if word.endswith(".h") and word[0] != "/"}
+        assert not needed - listed, f"add these to {module['name']} in pyproject.toml"
 
 
 @pytest.mark.unsanitized
