@@ -47,7 +47,8 @@ DEBIAN_test-threads += $(DEBIAN_test-system) $(DEBIAN_fuzz)
 
 .PHONY: test-threads
 test-threads: python $(VENV)/test.ok ## Run some system tests on programs under ThreadSanitizer
-	@$(MAKE) BUILD=$(BUILD)/threads CC=clang SANITIZE=thread CFLAGS='-O1 -g' all
+	@$(MAKE) BUILD=$(BUILD)/threads CC=clang SANITIZE=thread CFLAGS='-O1 -g' all \
+		$(BUILD)/threads/tests/evaluate_case
 	@rm -f $(RACES).*
 	@TSAN_OPTIONS='atexit_sleep_ms=0 log_path=$(RACES) suppressions=$(abspath tests/fuzz/threads.supp)' \
 		STEPRELAY_BUILD=$(abspath $(BUILD))/threads PYTHONPATH=$(abspath $(BUILD))/python \
