@@ -56,14 +56,13 @@ struct rank_counts ranks_count(const struct stream *stream)
     struct rank_counts counts = {
         .world_size = stream->accepted.placement.world_size,
         .waiting_updates = assembly->count,
+        .waiting_bytes = assembly_bytes(assembly),
         .wait = since != 0 ? clock_steady() - since : 0,
         .missing = overdue ? overdue->missing : 0,
         .has_ended = stream->accepted.end_cause[0] != '\0',
     };
     for (const struct trainer *trainer = stream->trainer; trainer; trainer = trainer->next)
         counts.connected++;
-    for (uint32_t i = 0; i < assembly->count; i++)
-        counts.waiting_bytes += assembly->updates[i].bytes;
     return counts;
 }
 

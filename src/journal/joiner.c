@@ -175,6 +175,8 @@ bool joiner_copy_old_pieces(struct joiner *joiner, uint64_t distance, bool *wrot
         return true;
     joiner->has_joined = false;
     uint64_t oldest = assembly_oldest_place(&writer->memory.assembly, 0);
+    /* Or else a long queue would push itself back, and be copied whole after every join. */
+    distance = max_u64(distance, 2 * assembly_bytes(&writer->memory.assembly));
     if (oldest == 0 || oldest + distance >= writer->end)
         return true;
     bool copied = copy_pieces_before(joiner, writer->end - distance, &floor, error);

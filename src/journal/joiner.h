@@ -39,7 +39,7 @@ bool joiner_has_work(const struct joiner *joiner);
 bool joiner_join(struct joiner *joiner, uint32_t formats, struct error *error);
 /* A waiting piece keeps every later segment, so a small piece of a rank that is far ahead would
  * keep all that the others write until they reach it. This writes those that lie more than
- * `distance` bytes back anew at the end. */
+ * `distance` bytes back, and more than twice the bytes that wait, anew at the end. */
 bool joiner_copy_old_pieces(struct joiner *joiner, uint64_t distance, bool *wrote,
                             struct error *error);
 void joiner_get_status(const struct joiner *joiner, struct join_status *status);

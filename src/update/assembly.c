@@ -49,6 +49,14 @@ uint64_t assembly_oldest_place(const struct assembly *assembly, uint32_t first)
     return oldest == UINT64_MAX ? 0 : oldest;
 }
 
+uint64_t assembly_bytes(const struct assembly *assembly)
+{
+    uint64_t bytes = 0;
+    for (uint32_t i = 0; i < assembly->count; i++)
+        bytes += assembly->updates[i].bytes;
+    return bytes;
+}
+
 static bool has_rank(const struct assembled *update, uint32_t rank, bool present)
 {
     return rank < update->count && (update->pieces[rank] != 0) == present;

@@ -58,6 +58,7 @@ const struct assembled *assembly_find(const struct assembly *assembly, enum upda
 const struct assembled *assembly_awaited(const struct assembly *assembly);
 /* The lowest place among the updates from index `first` on, or 0 if there is none. */
 uint64_t assembly_oldest_place(const struct assembly *assembly, uint32_t first);
+uint64_t assembly_bytes(const struct assembly *assembly);
 
 enum {
     RANKS_TEXT_BYTES = 160

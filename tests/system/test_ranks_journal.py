@@ -150,9 +150,12 @@ def test_a_dead_ranks_queue_goes_into_the_reserve(small):
         leave_a_queue(small, slow.run, range(1, 41))
         await_status(small, waiting_updates=40, queued_updates=0, connected_ranks=[1])
         restart(small)
-        push(slow, range(1, 41), ROWS)
+        for step in range(1, 41):
+            push(slow, [step], ROWS)
         slow.flush("delivered")
     assert easyrec_content(small.archive, 4) == content(range(1, 41))
+    written = int(journal.segments(small.journal / "ctr")[-1].name.split("-")[0], 16)
+    assert written < 3 * 80 * 9600, "the waiting pieces were copied again and again"
 
 
 @pytest.mark.parametrize("ending", ["new run", "stop"])
