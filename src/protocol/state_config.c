@@ -6,7 +6,7 @@
 #define DIGITS "0123456789"
 
 enum {
-    MAX_DEPTH = 32,
+    MAX_DEPTH = 30,
     MAX_DIGITS = 4300 /* Python reads no longer an int */
 };
 
