@@ -21,6 +21,9 @@ struct steprelay_stale_table {
 struct steprelay_stale {
     size_t table_count;
     struct steprelay_stale_table *tables; /* by rising id */
+    /* The sink's history begins at the checkpoint. Replicas that start empty need every row, which
+     * an earlier run may not have finished sending. */
+    bool predates_sink;
 };
 
 /* The current run, as steprelay_describe gives it. Set `size` to the struct's. */

@@ -65,9 +65,11 @@ static bool import_restore(struct restore *restore, const struct steprelay_resto
     return true;
 }
 
-static struct steprelay_stale *hand_out(struct key_tables *found)
+static struct steprelay_stale *hand_out(struct stale_keys *keys)
 {
+    struct key_tables *found = &keys->tables;
     struct steprelay_stale *stale = alloc_zeroed(1, sizeof *stale);
+    stale->predates_sink = keys->predates_sink;
     stale->tables = alloc_zeroed(found->count, sizeof *stale->tables);
     for (struct key_table *table = found->items; table < found->items + found->count; table++) {
         stale->tables[stale->table_count++] = (struct steprelay_stale_table){
@@ -83,7 +85,7 @@ struct steprelay_stale *steprelay_find_stale(const struct steprelay_source *give
 {
     struct source source;
     struct restore restore;
-    struct key_tables found = {0};
+    struct stale_keys found = {0};
     struct steprelay_stale *stale = NULL;
     struct error error;
     if (source_import(&source, given_source, &error) &&
@@ -92,7 +94,7 @@ struct steprelay_stale *steprelay_find_stale(const struct steprelay_source *give
         stale = hand_out(&found);
     else
         error_publish(&error, out);
-    key_tables_free(&found);
+    key_tables_free(&found.tables);
     source_free(&source);
     return stale;
 }

@@ -83,7 +83,7 @@ static bool look_until_steady(struct search *search, bool is_topic, int64_t floo
     return true;
 }
 
-static bool find(struct search *search, bool is_topic, struct error *error)
+static bool find(struct search *search, bool is_topic, bool *predates_sink, struct error *error)
 {
     int64_t floor = search->restore.run.start_step;
     /* A listing can race with a fold, and show a hole that is none. */
@@ -92,7 +92,7 @@ static bool find(struct search *search, bool is_topic, struct error *error)
         floor = NO_STEP;
     while (look_until_steady(search, is_topic, floor, error)) {
         int64_t needed;
-        enum verdict verdict = verdict_of(search, &needed, error);
+        enum verdict verdict = verdict_of(search, &needed, predates_sink, error);
         if (verdict == VERDICT_COMPLETE)
             return true;
         if (verdict == VERDICT_LOWER_FLOOR)
@@ -108,16 +108,16 @@ static bool find(struct search *search, bool is_topic, struct error *error)
 }
 
 bool stale_find(const struct source *source, const struct restore *restore,
-                struct key_tables *stale, struct error *error)
+                struct stale_keys *stale, struct error *error)
 {
-    *stale = (struct key_tables){0};
+    *stale = (struct stale_keys){0};
     const struct lane_backend *backend = source_backend(source->location, error);
     if (!backend)
         return false;
     struct search search = {
         .source = source, .restore = *restore, .keys = key_set_create(), .margin = 1};
-    bool found =
-        find(&search, backend == &kafka_lane, error) && key_set_finish(search.keys, stale, error);
+    bool found = find(&search, backend == &kafka_lane, &stale->predates_sink, error) &&
+                 key_set_finish(search.keys, &stale->tables, error);
     past_free(&search.past);
     key_set_free(search.keys);
     free(search.hosts);

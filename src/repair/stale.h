@@ -14,6 +14,12 @@ struct restore {
     uint64_t timeout; /* for each wait, in microseconds */
 };
 
-/* ERROR_GAP if the source's history cannot answer. Free `stale` also after a failure. */
+struct stale_keys {
+    struct key_tables tables;
+    bool predates_sink; /* the sink's history begins at the checkpoint, and has no rows from before
+                         */
+};
+
+/* ERROR_GAP if the source's history cannot answer. Free the tables also after a failure. */
 bool stale_find(const struct source *source, const struct restore *restore,
-                struct key_tables *stale, struct error *error);
+                struct stale_keys *stale, struct error *error);

@@ -11,6 +11,7 @@ struct checkpoint {
     const struct seen_run *run; /* NULL before every run */
     int64_t step;
     int64_t floor;
+    bool predates_sink;
 };
 
 static const struct seen_run *end_of_runs(const struct past *past)
@@ -127,9 +128,9 @@ static enum verdict find_checkpoint(const struct past *past, struct run restorer
 {
     for (;; restorer = found->run->run) {
         int64_t step = restorer.start_step;
-        *found = (struct checkpoint){run_restored_by(past, &restorer), step, step};
+        *found = (struct checkpoint){run_restored_by(past, &restorer), step, step, false};
         if (step <= 0 && (restorer.start_run == 0 || !found->run)) {
-            *found = (struct checkpoint){NULL, step, NO_STEP};
+            *found = (struct checkpoint){NULL, step, NO_STEP, true};
             return VERDICT_COMPLETE;
         }
         if (step < past->floor)
@@ -137,6 +138,7 @@ static enum verdict find_checkpoint(const struct past *past, struct run restorer
         const struct seen_run *run = found->run;
         if (!run) {
             found->run = first_run_from(past, &restorer);
+            found->predates_sink = true;
             return found->run || refuse_unknown(past, &restorer, error) ? VERDICT_COMPLETE
                                                                         : VERDICT_NO_ANSWER;
         }
@@ -240,7 +242,8 @@ static bool check_nothing_can_land(const struct search *search, const struct see
     return true;
 }
 
-enum verdict verdict_of(const struct search *search, int64_t *floor, struct error *error)
+enum verdict verdict_of(const struct search *search, int64_t *floor, bool *predates_sink,
+                        struct error *error)
 {
     const struct past *past = &search->past;
     struct checkpoint checkpoint;
@@ -248,6 +251,7 @@ enum verdict verdict_of(const struct search *search, int64_t *floor, struct erro
         return VERDICT_WIDER_MARGIN;
     enum verdict verdict = find_checkpoint(past, search->restore.run, &checkpoint, error);
     *floor = checkpoint.floor;
+    *predates_sink = checkpoint.predates_sink;
     if (verdict != VERDICT_COMPLETE)
         return verdict;
     const struct seen_run *first = checkpoint.run ? checkpoint.run : past->runs;

@@ -10,4 +10,6 @@ enum verdict {
     VERDICT_NO_ANSWER /* the error says why */
 };
 
-enum verdict verdict_of(const struct search *search, int64_t *floor, struct error *error);
+/* `*predates_sink` is as in struct stale_keys. */
+enum verdict verdict_of(const struct search *search, int64_t *floor, bool *predates_sink,
+                        struct error *error);

@@ -158,6 +158,15 @@ def test_a_sinks_first_run_may_begin_from_a_checkpoint(site):
         site.stale(99)
 
 
+def test_tells_when_the_sink_has_nothing_from_before_the_checkpoint(site):
+    def predates_sink(step):
+        with connect(site.daemon, step) as relay:
+            return relay.stale_keys().predates_sink
+
+    site.train(100, 102)
+    assert [predates_sink(step) for step in (101, 100, 0)] == [False, True, True]
+
+
 def test_expiry_is_a_gap_only_where_it_matters(site):
     site.train(0, 12)
     site.expire(2 * 8)

@@ -23,7 +23,7 @@ static void release_stale(PyObject *capsule)
 }
 
 /* Takes `stale`, also on failure. */
-static PyObject *table_list(struct steprelay_stale *stale)
+static PyObject *answer_of(struct steprelay_stale *stale)
 {
     PyObject *owner = PyCapsule_New(stale, NULL, release_stale);
     if (!owner) {
@@ -42,8 +42,9 @@ static PyObject *table_list(struct steprelay_stale *stale)
         else
             Py_CLEAR(tables);
     }
+    PyObject *answer = Py_BuildValue("NO", tables, stale->predates_sink ? Py_True : Py_False);
     Py_DECREF(owner);
-    return tables;
+    return answer;
 }
 
 PyObject *binding_find_stale(PyObject *module, PyObject *arguments)
@@ -69,7 +70,7 @@ PyObject *binding_find_stale(PyObject *module, PyObject *arguments)
         if (!unlocked_call_end(&call))
             steprelay_stale_free(stale);
         else
-            result = stale ? table_list(stale) : binding_raise(&error);
+            result = stale ? answer_of(stale) : binding_raise(&error);
     }
     binding_source_release(&source);
     return result;

@@ -14,9 +14,8 @@ if TYPE_CHECKING:
     import os
     from types import TracebackType
 
-    from numpy.typing import NDArray
-
     from ._source import Location, Properties, Tables
+    from ._stale import StaleKeys
 
 _DENSE, _SPARSE, _STATE = range(3)  # enum steprelay_kind
 
@@ -57,7 +56,7 @@ class Relay(EvaluationCalls):
         tables: Tables = None,
         kafka: Properties = None,
         timeout: float | None = None,
-    ) -> dict[int, NDArray[Any]]:
+    ) -> StaleKeys:
         """By table, the keys that were published or deleted after the restored checkpoint.
 
         Send their current rows with the first push. `source` defaults to the stream's first sink.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Dict
 
 import numpy as np
 
@@ -15,13 +15,20 @@ if TYPE_CHECKING:
     from ._relay import Relay
 
 
+class StaleKeys(Dict[int, "NDArray[Any]"]):
+    """Sorted keys by table id."""
+
+    predates_sink = False
+    """The sink's history begins at the checkpoint, so replicas that start empty need every row."""
+
+
 def stale_keys(
     relay: Relay,
     source: _source.Location | None,
     tables: _source.Tables,
     kafka: _source.Properties,
     timeout: float | None,
-) -> dict[int, NDArray[Any]]:
+) -> StaleKeys:
     extension = _source.extension()
     timeout = relay.timeout if timeout is None else _convert.seconds(timeout)
     sinks = relay.sinks
@@ -38,7 +45,7 @@ def stale_keys(
     )
     relay.flush("delivered", sinks=writers or None, timeout=timeout)
     start_step = -1 if relay.start_step is None else relay.start_step
-    found = extension.find_stale(
+    found, predates_sink = extension.find_stale(
         plain,
         relay.run,
         start_step,
@@ -47,4 +54,6 @@ def stale_keys(
         relay.hosts,
         timeout,
     )
-    return {id_: np.frombuffer(keys, f"i{key_bytes}") for id_, key_bytes, keys in found}
+    stale = StaleKeys((id_, np.frombuffer(keys, f"i{size}")) for id_, size, keys in found)
+    stale.predates_sink = predates_sink
+    return stale
