@@ -51,7 +51,8 @@ def test_the_extensions_list_every_file_that_they_need():
         for source in sources:
             words = built(source, ".d").read_text().split()
             needed |= {word for word in words if word.endswith(".h") and word[0] != "/"}
-        assert not needed - listed, f"add these to {module['name']} in pyproject.toml"
+        missing = sorted(needed - listed)
+        assert not missing, f"add {missing} to {module['name']} in pyproject.toml"
 
 
 @pytest.mark.unsanitized
