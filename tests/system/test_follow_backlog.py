@@ -1,5 +1,6 @@
 """A reader that is far enough behind in a directory to read ahead on a second thread."""
 
+import json
 import os
 import shutil
 from pathlib import Path
@@ -7,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import steprelay
-from support.daemon import Daemon, eventually
+from support.daemon import Daemon, cli, eventually
 from support.folding import Replica, compact, follow
 from support.reading import assert_trained, read_all, train
 
@@ -45,6 +46,11 @@ def test_each_update_comes_once_and_in_order(original, after_step):
     assert [update.step for update in updates] == list(STEPS[after_step:])
     for update in updates:
         assert_trained(update)
+
+
+def test_tail_reads_ahead_too(original):
+    lines = cli("tail", original, "--no-wait", "--json").stdout.splitlines()
+    assert [json.loads(line)["step"] for line in lines] == list(STEPS)
 
 
 def test_the_thread_ends_with_the_reader(original):
