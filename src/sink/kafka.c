@@ -1,10 +1,9 @@
 /* The Kafka sink: one record for each frame, in one partition. docs/kafka.md describes it.
  *
  * open uses a short-lived consumer to describe the topic and to read its tail, and then starts the
- * producer. A missing topic is created only for a run, which says how many partitions it needs.
- * put leaves out what the tail holds, cuts the rest to the topic's limit, and
- * copies each part into the producer's ring. Every failure ends in a new open, so the topic itself,
- * and not a guess, says where to go on. */
+ * producer. put leaves out what the tail holds, cuts the rest to the topic's limit, and copies each
+ * part into the producer's ring. Every failure ends in a new open, so the topic itself, and not a
+ * guess, says where to go on. */
 #include <inttypes.h>
 #include <malloc.h>
 #include <stdlib.h>
@@ -84,6 +83,14 @@ static uint64_t ring_bytes(const struct kafka_limits *limits)
     return min_u64(2 * limits->config->max_message_bytes, 2 * limits->batch_bytes + MIN_RING_BYTES);
 }
 
+/* A run across hosts needs a partition for each. A sink that could serve one waits to see. */
+static bool may_create_topic(const struct kafka_sink *sink)
+{
+    const struct sink_config *config = sink->owner.config;
+    return sink->needs_topic || config->format->id == FORMAT_EASYREC ||
+           config->kafka.partition != 0;
+}
+
 static bool survey(struct kafka_sink *sink, const struct sink_resume *resume,
                    struct kafka_tail *tail, bool *exists, struct error *error)
 {
@@ -93,7 +100,7 @@ static bool survey(struct kafka_sink *sink, const struct sink_resume *resume,
     struct kafka_client consumer;
     struct kafka_topic topic;
     bool ok = kafka_client_open(&consumer, &sink->owner, RD_KAFKA_CONSUMER, settings, error) &&
-              kafka_topic_prepare(&consumer, sink->needs_topic, &topic, error);
+              kafka_topic_prepare(&consumer, may_create_topic(sink), &topic, error);
     *exists = ok && !topic.is_missing;
     if (*exists) {
         learn_limits(sink, &topic);

@@ -131,3 +131,14 @@ def test_a_configured_partition_blocks(relay_to):
     with connect(daemon, 1, steprelay.new_run()) as relay:
         relay.push_sparse(1, [])
         await_error(daemon, "blocked", "the sink has `partition: 1`; remove that")
+
+
+@pytest.mark.parametrize(
+    ("options", "partitions"), [({}, 1), ({"format": "safetensors", "partition": 1}, 2)]
+)
+def test_a_sink_that_cannot_span_hosts_makes_its_topic_at_once(
+    make_daemon, broker, options, partitions
+):
+    topic = new_topic()
+    make_daemon(sinks={"serving": broker.sink(topic, **options)}).start()
+    eventually(lambda: len(broker.partitions(topic)) == partitions)
