@@ -139,6 +139,7 @@ bool fold_commit(struct fold *fold, struct error *error)
                     fold->plan.size, error) ||
         !directory_sync(layout->staging, error))
         return false;
+    bytes_free(&fold->plan);
     crash_point("fold.before_commit");
     fill_record(fold, &ranges, &folds);
     bool committed = records_add_fold(layout, fold->number, &ranges, &folds, error);
