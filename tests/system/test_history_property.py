@@ -1,4 +1,4 @@
-"""Random pushes, deletes, restores, compactions and kills, against a plain dictionary.
+"""Random pushes, deletes, restores, compactions, expiries and kills, against a plain dictionary.
 
 SEEDS=200 plays more games than the usual few, FIRST_SEED others, and MOVES=100 longer ones.
 With SEEDS, the slow game across hosts on Kafka is played too.
@@ -68,7 +68,8 @@ class Game:
         self.random = random.Random(seed)
         self.model = Model()
         self.step = 0
-        self.pending = set()
+        self.owed = set()
+        self.has_expired = False
         self.paused = set()
         self.checkpoints = [Checkpoint(None, 0, Model())]
         self.relay = self.connect(0, None)
@@ -93,14 +94,16 @@ class Game:
 
     def train(self, saving=False):
         self.step += self.random.choice([1, 1, 1, 3])
+        share = 1 if saving else self.random.choice([1, 0.3])  # a repair may take several pushes
+        pending = {place for place in sorted(self.owed) if self.random.random() < share}
+        self.owed -= pending
         for _ in range(self.random.randrange(5)):
             place = (self.random.choice(list(WIDTHS)), self.random.randrange(KEYS))
-            self.pending.add(place)
+            pending.add(place)
             self.model.rows[place] = self.values(WIDTHS[place[0]])
             if self.random.random() < 0.2:
                 del self.model.rows[place]
-        self.relay.push_sparse(self.step, self.model.tables(self.pending))
-        self.pending = set()
+        self.relay.push_sparse(self.step, self.model.tables(pending))
         if saving or self.random.random() < 0.6:
             ids = self.pending_tensors or {self.random.randrange(2)}
             self.pending_tensors = set()
@@ -126,14 +129,27 @@ class Game:
         self.model, self.step = saved.model.copy(), saved.step
         source = self.random.choice(list(self.sinks))
         self.resume({source})
-        stale = self.stale_keys(source)
-        self.pending = {(id_, key) for id_, keys in stale.items() for key in keys.tolist()}
+        try:
+            stale = self.stale_keys(source)
+        except steprelay.Gap:
+            if not self.has_expired:
+                raise
+            stale = dict.fromkeys(WIDTHS, np.arange(KEYS))
+        self.owed = {(id_, key) for id_, keys in stale.items() for key in keys.tolist()}
         print(f"  run {self.relay.run} from {saved[:2]}, {start_run=}: {source} gave", stale)
         if self.random.random() < 0.25:
             self.restore()
 
+    def directories(self):
+        return [sink["path"] for sink in self.sinks.values() if "path" in sink]
+
+    def expire(self):
+        for path in self.directories():
+            cli("compact", path, "--set-aside-life", 0)
+            self.has_expired = True
+
     def compact(self):
-        path = self.random.choice([sink["path"] for sink in self.sinks.values() if "path" in sink])
+        path = self.random.choice(self.directories())
         through = self.random.randrange(self.step + 2)
         print(" ", path, through)
         cli("compact", path, "--through", through)
@@ -180,6 +196,7 @@ class Game:
             self.save: 10,
             self.restore: 8,
             self.compact: 6,
+            self.expire: 1,
             self.kill: 2,
             self.pause: 2,
             self.read: 15,
