@@ -36,11 +36,11 @@ $(FUZZERS:%=$(BUILD)/fuzz_%): $(BUILD)/fuzz_%: $(BUILD)/obj/tests/fuzz/fuzz_%.o 
 # The daemon's own files are not in core.a.
 $(BUILD)/unit/test_outage: $(BUILD)/obj/src/daemon/outage.o
 
-# Load, reloads, steering, stops, ranks, a Kafka sink and a reader's lookouts. Only the programs are
+# Load, reloads, steering, stops, ranks, a Kafka sink and the reader's threads. Only the programs are
 # instrumented, so Python takes its binding from the ordinary build.
 THREAD_TESTS := $(addprefix tests/system/,test_relay.py test_steering.py test_reload.py \
 	test_reload_sinks.py test_destination.py test_misbehaving.py test_eval_calls.py \
-	test_best_checkpoints.py test_ranks.py test_hosts_tail.py)
+	test_best_checkpoints.py test_ranks.py test_reader_threads.py)
 # Reports go to files, so that those of a daemon that a test kills count too.
 RACES := $(abspath $(BUILD))/threads/race
 DEBIAN_test-threads += $(DEBIAN_test-system) $(DEBIAN_fuzz)

@@ -1,14 +1,19 @@
-"""Many hosts through `steprelay tail`, in which ThreadSanitizer can watch the reader's threads."""
+"""The reader's own threads, through `steprelay tail`, where ThreadSanitizer can watch them."""
 
 import json
 
 import pytest
 
 from support.daemon import cli
-from support.ranks import WORLD, job, share
+from support.ranks import WORLD, job, push, share
 from support.training import directory_sink
 
 STEPS = [1, 2, 3, 4]
+
+
+def steps_in(source):
+    lines = cli("tail", source, "--no-wait", "--json").stdout.splitlines()
+    return [json.loads(line)["step"] for line in lines]
 
 
 @pytest.mark.parametrize("kind", ["kafka", "directory"])
@@ -26,5 +31,11 @@ def test_tail_joins_the_slices_of_many_hosts(request, make_daemon, tmp_path, kin
                 relay.push_sparse(step, share("columns", step, host))
             relay.flush("delivered")
         daemon.stop()
-    lines = cli("tail", source, "--no-wait", "--json").stdout.splitlines()
-    assert [json.loads(line)["step"] for line in lines] == STEPS
+    assert steps_in(source) == STEPS
+
+
+def test_tail_keeps_the_order_of_a_backlog_that_it_loads_ahead(daemon):
+    with job(daemon, 1) as (relay,):
+        push(relay, range(1, 21), rows=50_000)
+        relay.flush("delivered")
+    assert steps_in(daemon.archive) == list(range(1, 21))
