@@ -78,7 +78,7 @@ def test_an_error_comes_in_its_turn(top, file, harm, error):
     with follow(top) as reader:
         assert [next(reader).step for _ in range(99)] == list(STEPS[:99])
         for _ in range(2):
-            with pytest.raises(error, match="sparse_update_10[01]"):
+            with pytest.raises(error, match=r"sparse_update_10[01]"):
                 next(reader)
 
 
