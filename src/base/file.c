@@ -19,9 +19,12 @@
 
 bool path_join(char out[PATH_MAX], const char *directory, const char *name, struct error *error)
 {
-    return text_format(out, PATH_MAX, "%s/%s", directory, name) ||
-           failure(error, ERROR_LIMIT, "the path of %s is above %d bytes; use a shorter directory",
-                   name, PATH_MAX - 1);
+    if (strlen(directory) + 1 + strlen(name) >= PATH_MAX)
+        return failure(error, ERROR_LIMIT,
+                       "the path of %s is above %d bytes; use a shorter directory", name,
+                       PATH_MAX - 1);
+    stpcpy(stpcpy(stpcpy(out, directory), "/"), name);
+    return true;
 }
 
 static bool open_at(struct file *file, int base, const char *name, const char *path, int flags,

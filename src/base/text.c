@@ -31,7 +31,8 @@ bool text_format(char *out, size_t size, const char *format, ...)
 
 bool text_copy(char *out, size_t size, const char *text)
 {
-    return text_format(out, size, "%s", text);
+    /* printf is slow, so it only makes the cut. */
+    return memccpy(out, text, '\0', size) || text_format(out, size, "%s", text);
 }
 
 bool text_is_utf8(const char *text)
@@ -73,8 +74,11 @@ bool text_ends_with(const char *text, const char *suffix)
 
 bool text_without_suffix(char *out, size_t size, const char *text, const char *suffix)
 {
-    return text_ends_with(text, suffix) &&
-           text_format(out, size, "%.*s", (int)(strlen(text) - strlen(suffix)), text);
+    size_t length = strlen(text) - strlen(suffix);
+    if (!text_ends_with(text, suffix) || length >= size)
+        return false;
+    *(char *)mempcpy(out, text, length) = '\0';
+    return true;
 }
 
 bool name_check(const char *what, const char *name, struct error *error)

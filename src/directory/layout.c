@@ -64,8 +64,8 @@ struct frame_files frame_files_of(const struct frame_name *name)
 {
     struct frame_files files;
     frame_name_print(name, files.frame);
-    text_format(files.flag, sizeof files.flag, "%s" FLAG_SUFFIX, files.frame);
-    text_format(files.manifest, sizeof files.manifest, "%s" MANIFEST_SUFFIX, files.frame);
+    stpcpy(stpcpy(files.flag, files.frame), FLAG_SUFFIX);
+    stpcpy(stpcpy(files.manifest, files.frame), MANIFEST_SUFFIX);
     return files;
 }
 
