@@ -2,8 +2,10 @@
 
 #include <errno.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "base/alloc.h"
+#include "directory/strand_reader.h"
 
 enum {
     /* How far a reader that is past them all looks back through frames without a manifest. */
@@ -65,8 +67,9 @@ static const struct kept_manifest *keep(struct survey *survey, const struct mani
     struct kept_manifest *kept = alloc_zeroed(1, sizeof *kept);
     *kept = (struct kept_manifest){*manifest, *content, survey->catalogue->kept};
     survey->catalogue->kept = kept;
-    survey->kept_bytes +=
-        sizeof *kept + content->entry_count * (sizeof(struct entry) + ENTRY_MAX_NAME_BYTES);
+    survey->kept_bytes += sizeof *kept;
+    for (uint32_t i = 0; i < content->entry_count; i++)
+        survey->kept_bytes += sizeof(struct entry) + strlen(content->entries[i].name) + 1;
     return kept;
 }
 
@@ -114,12 +117,13 @@ static bool ends_search(const struct survey *survey, const struct listed_frame *
 }
 
 /* From the highest step down, as far as the first frame that is not after the position. */
-static bool read_strand(struct survey *survey, const struct listed_frame *frames, size_t count,
-                        bool are_gone, struct error *error)
+static bool read_strand(struct survey *survey, struct strand_reader *strand, bool are_gone,
+                        struct error *error)
 {
+    const struct listed_frame *frames = strand->frames;
     struct catalogue *catalogue = survey->catalogue;
     size_t undescribed = 0; /* those just above the one at hand */
-    size_t at = count;
+    size_t at = strand->count;
     while (at > 0) {
         const struct listed_frame *frame = &frames[--at];
         struct manifest manifest;
@@ -128,8 +132,7 @@ static bool read_strand(struct survey *survey, const struct listed_frame *frames
             frame->flagged && survey->kept_bytes < survey->options->kept_bytes ? &room : NULL;
         bool found;
         if (!check_interrupt(survey, error) ||
-            !layout_read_frame_content(catalogue->layout.manifests, &frame->name, &manifest,
-                                       content, &found, error))
+            !strand_reader_read(strand, at, &manifest, content, &found, error))
             return false;
         if (!found) {
             if (!ends_search(survey, frame, ++undescribed))
@@ -164,7 +167,13 @@ static bool read_strands(struct survey *survey, const struct frame_listing *list
         if (end < listing->count &&
             frame_strand_compare(&frames[first].name, &frames[end].name) == 0)
             continue;
-        if (!read_strand(survey, frames + first, end - first, are_gone, error))
+        struct strand_reader strand = {.folder = survey->catalogue->layout.manifests,
+                                       .frames = frames + first,
+                                       .count = end - first,
+                                       .may_use_thread = survey->options->kept_bytes > 0};
+        bool read = read_strand(survey, &strand, are_gone, error);
+        strand_reader_close(&strand);
+        if (!read)
             return false;
         first = end;
     }
