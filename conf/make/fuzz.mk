@@ -36,11 +36,14 @@ $(FUZZERS:%=$(BUILD)/fuzz_%): $(BUILD)/fuzz_%: $(BUILD)/obj/tests/fuzz/fuzz_%.o 
 # The daemon's own files are not in core.a.
 $(BUILD)/unit/test_outage: $(BUILD)/obj/src/daemon/outage.o
 
-# Load, reloads, steering, stops, ranks, a Kafka sink and the reader's threads. Only the programs are
-# instrumented, so Python takes its binding from the ordinary build.
+# Load, reloads, steering, stops, ranks, compaction, a Kafka sink and the reader's threads. Only the
+# programs are instrumented, so Python takes its binding from the ordinary build.
 THREAD_TESTS := $(addprefix tests/system/,test_relay.py test_steering.py test_reload.py \
 	test_reload_sinks.py test_destination.py test_misbehaving.py test_eval_calls.py \
-	test_best_checkpoints.py test_ranks.py test_reader_threads.py)
+	test_best_checkpoints.py test_ranks.py test_reader_threads.py \
+	test_compact.py::test_two_compactions_a_sink_restores_and_readers_all_at_once \
+	test_compact.py::test_the_sink_keeps_the_last_steps_and_resumes_after_a_fold \
+	test_compact.py::test_set_aside_files_expire_and_readers_still_pass)
 # Reports go to files, so that those of a daemon that a test kills count too.
 RACES := $(abspath $(BUILD))/threads/race
 DEBIAN_test-threads += $(DEBIAN_test-system) $(DEBIAN_fuzz)
