@@ -43,6 +43,13 @@ def read_files(directory):
             file.read()
 
 
+def read_files_and_manifests(directory):
+    read_files(directory)
+    for entry in os.scandir(directory / ".steprelay/manifests"):
+        with open(entry.path, "rb", buffering=0) as file:
+            file.read()
+
+
 def read_files_into(directory, buffer):
     for path in flagged(directory):
         with open(path, "rb", buffering=0) as file:
@@ -62,6 +69,7 @@ def from_directory(bench, workload, directory, count):
     sides = {
         "reader": lambda: timed(follow, directory, count),
         "plain": lambda: timed(read_files, directory),
+        "whole": lambda: timed(read_files_and_manifests, directory),
         "buffer": lambda: timed(read_files_into, directory, buffer),
     }
     cached = interleave(bench.rounds(ROUNDS), sides)
@@ -73,6 +81,7 @@ def from_directory(bench, workload, directory, count):
     for measure, times, other, target in (
         ("reading a directory / read(), from disk", uncached, "plain", TARGET),
         ("reading a directory / read(), cached", cached, "plain", TARGET),
+        ("reading a directory / read() of frames and manifests, cached", cached, "whole", None),
         ("reading a directory / read() into one buffer, cached", cached, "buffer", None),
     ):
         bench.report.ratio(measure, label, times["reader"], times[other], target)
