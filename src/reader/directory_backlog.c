@@ -3,7 +3,7 @@
 #include "base/prefetch.h"
 
 #define MAX_FRAME_BYTES (16 * MIB)
-#define WINDOW_BYTES (32 * MIB)
+#define WINDOW_BYTES (20 * MIB)
 /* Either is worth a thread. */
 #define LONG_BYTES (16 * MIB)
 enum {
@@ -49,7 +49,7 @@ static struct prefetch *prefetch_if_long(struct directory_backlog *backlog, size
     }
     if (frames < LONG_FRAMES && bytes < LONG_BYTES)
         return NULL;
-    size_t window = min_u64(WINDOW_BYTES / largest, WINDOW_FRAMES);
+    size_t window = min_u64(max_u64(WINDOW_BYTES / largest, 2), WINDOW_FRAMES);
     return prefetch_start((struct prefetch_plan){first, chain->count, window, load, drop, backlog});
 }
 
