@@ -165,7 +165,7 @@ def test_a_whole_copy_that_was_cut_short_is_made_again(daemon, caplog, start_run
     with connect(daemon, start_step=500, start_run=start_run) as relay:
         Tracker(model, relay).push(501)
         assert_replica_equals(daemon, relay, model)
-    assert f"replicas still lack {ROWS - 68} rows" in caplog.text
+    assert f"replicas still lack {ROWS - 100} rows" in caplog.text
 
 
 def test_a_repair_that_was_cut_short_is_made_again(daemon):

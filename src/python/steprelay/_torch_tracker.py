@@ -94,6 +94,25 @@ def _as_float32(name: str, values: torch.Tensor, refusal: Refused) -> torch.Tens
     return converted
 
 
+def _rows_owed(
+    relay: Relay,
+    all_rows: bool | None,
+    source: str | os.PathLike[str] | None,
+    kafka: Mapping[str, Any] | None,
+) -> Mapping[int, Any] | None:
+    """Keys by table, or None for every row."""
+    # What an earlier Tracker of this run left out is not known.
+    if all_rows or (all_rows is None and (not relay.start_step or relay in _tracked_relays)):
+        return None
+    if relay.start_step is None:
+        return {}
+    try:
+        stale = relay.stale_keys(source, kafka=kafka)
+    except Gap:
+        return None
+    return None if all_rows is None and stale.predates_sink else stale
+
+
 class Tracker:
     """Keeps replicas equal to `model`: call `push` after the optimizer's step.
 
@@ -133,17 +152,7 @@ class Tracker:
         self._dense_step: int | None = None
         self._tables: dict[str, Table] = {}
 
-        if all_rows is None:
-            # What an earlier Tracker of this run left out is not known.
-            all_rows = not relay.start_step or relay in _tracked_relays
-        stale = None
-        if not all_rows:
-            try:
-                stale = (
-                    relay.stale_keys(source, kafka=kafka) if relay.start_step is not None else {}
-                )
-            except Gap:
-                stale = None
+        stale = _rows_owed(relay, all_rows, source, kafka)
         _tracked_relays.add(relay)
         self._undo = weakref.finalize(self, _watch_optimizers(self._tables))
         for id_, (name, weight) in enumerate(parts_of(model).tables.items()):
@@ -185,7 +194,7 @@ class Tracker:
             self._push_tensors(step, parts.tensors)
 
     def _push_rows(self, step: int, tables: list[Table]) -> None:
-        budget = self._repair_bytes - sum(len(t.owed.marks) * t.row_bytes for t in tables)
+        budget = self._repair_bytes
         chosen = []
         for table in tables:
             keys, repaired = table.select(budget)
