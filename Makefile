@@ -50,7 +50,7 @@ CLIENT_OBJECTS := $(call objects,src/client/*.c src/protocol/*.c \
 	$(addprefix src/update/,descriptor.c rules.c update.c) \
 	src/format/format.c src/format/easyrec.c src/format/safetensors.c)
 # The reading library takes what else it calls from core.a.
-READER_OBJECTS := $(call objects,src/reader/*.c)
+READER_OBJECTS := $(call objects,src/reader/*.c src/repair/*.c)
 DAEMON_OBJECTS := $(call objects,src/daemon/*.c)
 CLI_OBJECTS := $(call objects,src/cli/*.c)
 BINDING_OBJECTS := $(call objects,src/python/*.c)
