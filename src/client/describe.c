@@ -5,7 +5,6 @@
 
 #include "client/public.h"
 #include "client/state_names.h"
-#include "protocol/state_config.h"
 
 _Static_assert((int)STEPRELAY_INT32 == TYPE_INT32 && (int)STEPRELAY_FLOAT32 == TYPE_FLOAT32 &&
                    (int)STEPRELAY_FLOAT8_E5M2 == TYPE_FLOAT8_E5M2 &&
@@ -115,7 +114,7 @@ static bool describe(struct draft *draft, const uint8_t *given, size_t count, si
         if (!(update->kind == KIND_SPARSE ? describe_rows : describe_tensor)(
                 draft, i, given + i * entry_size, entry_size, error))
             return false;
-    return update_check(update, error) && state_config_check(update, error) &&
+    return update_check(update, error) &&
            (update->kind != KIND_STATE || state_names_settle(update, &draft->names, error));
 }
 

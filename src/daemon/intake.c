@@ -2,11 +2,11 @@
 
 #include <fcntl.h>
 #include <inttypes.h>
+#include <string.h>
 
 #include "base/alloc.h"
 #include "base/clock.h"
 #include "daemon/pacing.h"
-#include "protocol/state_config.h"
 
 /* A reader's position in a run across hosts holds the sparse step. */
 #define ACROSS_HOSTS_MAX_STEP INT64_C(100000000000)
@@ -42,6 +42,26 @@ bool intake_buffer(struct trainer *trainer, struct error *error)
     return true;
 }
 
+static bool check_config(const struct update *update, struct error *error)
+{
+    if (update->kind != KIND_STATE)
+        return true;
+    const char *config = update->config ? update->config : "";
+    json_tokener *tokener = alloc_checked(json_tokener_new());
+    json_tokener_set_flags(tokener, JSON_TOKENER_STRICT);
+    json_object *parsed = json_tokener_parse_ex(tokener, config, (int)strlen(config) + 1);
+    const char *fault = json_tokener_error_desc(json_tokener_get_error(tokener));
+    bool is_object = json_object_is_type(parsed, json_type_object);
+    if (!is_object)
+        error_set(error, ERROR_INVALID,
+                  "state step %" PRId64 ": the config is not a JSON object (%s); give one, nested "
+                  "at most %d deep",
+                  update->step, parsed ? "it is another value" : fault, JSON_TOKENER_DEFAULT_DEPTH);
+    json_object_put(parsed);
+    json_tokener_free(tokener);
+    return is_object;
+}
+
 static bool check_run_rules(const struct trainer *trainer, const struct update *update,
                             struct error *error)
 {
@@ -69,7 +89,7 @@ static bool check_push(const struct trainer *trainer, const struct push *push,
                        "push number %" PRIu64 " is not above %" PRIu64 "; count pushes upwards, "
                        "and resend only those after WELCOME's durable",
                        push->number, trainer->accepted_number);
-    if (!welcome_admits(&terms, update, error) || !state_config_check(update, error))
+    if (!welcome_admits(&terms, update, error) || !check_config(update, error))
         return false;
     if (push->offset != PAYLOAD_INLINE &&
         (push->offset > trainer->buffer_bytes || size > trainer->buffer_bytes - push->offset))

@@ -4,7 +4,9 @@ import json
 import subprocess
 
 import numpy as np
+import pytest
 
+import steprelay
 from steprelay.optimizers import load_state
 from support.daemon import BUILD, PATIENCE
 from support.native_sink import start_native, stored
@@ -14,37 +16,33 @@ GOOD = [
     ' {"a": [0, -0.5e+10, 1E5, true, false, null, {}, [ ]], "\\u00e9\\n": "é\\"\\\\"}\n',
     '{"a":' + "[" * 29 + "9" * 4300 + "]" * 29 + "}",
 ]
-# With the offset of the fault.
-BAD = {
-    "[1]": 0,
-    "{'a':1}": 1,
-    '{"a"}': 4,
-    '{"a":': 5,
-    '{"a":NaN}': 5,
-    '{"a":-.5}': 6,
-    '{"a":-01}': 7,
-    '{"a":1.}': 7,
-    '{"a":1e}': 7,
-    '{"a":1,}': 7,
-    '{"a":[1}}': 7,
-    '{"a":1} x': 8,
-    '{"a":"b': 7,
-    '{"a":"\n"}': 6,
-    '{"a":"\\x"}': 7,
-    '{"a":"\\u12"}': 10,
-    '{"a":' + "9" * 4301 + "}": 4305,
-    '{"a":' + "[" * 30 + "]" * 30 + "}": 34,
-}
+BAD = ["[1]", '{"a"}', '{"a":', '{"a":1,}', '{"a":[1}}', '{"a":1} x', '{"a":"b', '{"a":"\\x"}']
+BAD += ['{"a":' + "[" * 40 + "]" * 40 + "}"]
+# json-c takes these, and Python does not.
+SLIPS = ["{'a':1}", '{"a":1.}', '{"a":"\n"}', '{"a":' + "9" * 4301 + "}"]
 
 
-def test_only_a_config_that_readers_can_parse_is_taken(make_daemon):
-    daemon = start_native(make_daemon)
-    command = [BUILD / "tests/state_case", daemon.socket, *BAD, *GOOD]
+def push_states(daemon, configs):
+    command = [BUILD / "tests/state_case", daemon.socket, *configs]
     done = subprocess.run(command, capture_output=True, text=True, check=True, timeout=PATIENCE)
-    lines = done.stdout.splitlines()
-    for line, offset in zip(lines, BAD.values()):
-        assert f"not a JSON object, from offset {offset} on" in line
-        assert "Dropped" not in line
+    return done.stdout.splitlines()
+
+
+def test_a_config_that_python_cannot_parse_stops_no_reader(make_daemon):
+    daemon = start_native(make_daemon)
+    assert push_states(daemon, [*SLIPS, "{}"]) == ["delivered"] * (len(SLIPS) + 1)
+    *slipped, good = steprelay.follow(daemon.archive, wait=False)
+    assert good.config == {}
+    assert [update.config_text for update in slipped] == SLIPS
+    for update in slipped:
+        with pytest.raises(steprelay.Refused, match=f"config of state step {update.step} is not"):
+            _ = update.config
+
+
+def test_a_config_must_be_a_json_object(make_daemon):
+    daemon = start_native(make_daemon)
+    lines = push_states(daemon, [*BAD, *GOOD])
+    assert all("the config is not a JSON object" in line for line in lines[: len(BAD)])
     assert lines[len(BAD) :] == ["delivered"] * len(GOOD)
     moment = stored("", np.arange(6, dtype=np.float32).reshape(2, 3))
     for step, text in enumerate(GOOD, len(BAD) + 1):

@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+import functools
 import json
 import os
 import reprlib
@@ -47,11 +48,22 @@ class Update:
     position: Position
     rows: list[Rows] = field(default_factory=list, repr=False)
     tensors: list[Tensor] = field(default_factory=list, repr=False)
-    config: Any = field(default=None, repr=False)
+    config_text: str | None = field(default=None, repr=False)
     new_run: bool = False
     start_step: int | None = None
     start_run: int | None = None
     pushed_at: float | None = field(default=None, repr=False)
+
+    @functools.cached_property
+    def config(self) -> Any:
+        """Parsed only when asked for, so that a bad one stops no reader."""
+        try:
+            return None if self.config_text is None else json.loads(self.config_text)
+        except ValueError as cause:
+            raise Refused(
+                f"the config of state step {self.step} is not JSON ({cause}); correct the "
+                "trainer, or read config_text"
+            ) from None
 
     @property
     def weights(self) -> list[tuple[str | None, NDArray[Any]]]:
@@ -101,7 +113,7 @@ def _update(plain: tuple[Any, ...]) -> Update:
         Position(run, sequence),
         _rows(entries) if is_sparse else [],
         [] if is_sparse else _tensors(entries),
-        None if config is None else json.loads(config),
+        config,
         bool(new_run),
         None if start_step < 0 else start_step,
         start_run or None,
