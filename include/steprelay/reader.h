@@ -107,8 +107,7 @@ struct steprelay_update {
 
 struct steprelay_reader;
 
-/* It does not wait, so a missing source shows in the first steprelay_next. `options` may be NULL.
- */
+/* It does not wait: a missing source shows in the first steprelay_next. `options` may be NULL. */
 STEPRELAY_API struct steprelay_reader *
 steprelay_follow(const struct steprelay_source *source,
                  const struct steprelay_follow_options *options, struct steprelay_error *error);

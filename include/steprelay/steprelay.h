@@ -17,7 +17,7 @@ extern "C" {
 
 #define STEPRELAY_API __attribute__((visibility("default")))
 #define STEPRELAY_NO_STEP INT64_C(-1)
-/* As a flush's timeout: the one in the connection's options. */
+/* As one call's timeout: that of its connection, or a reader's default. */
 #define STEPRELAY_USUAL_TIMEOUT (-1.0)
 
 /* Later releases may add codes. */
@@ -58,7 +58,7 @@ struct steprelay_options {
     enum steprelay_role role;
     /* A sharded trainer's ranks each push their own rows, and all give one `run`. */
     size_t rank;
-    size_t world_size; /* up to 4096; 0 is 1 */
+    size_t world_size; /* up to 4096, or 1024 on one host; 0 is 1 */
     size_t host;
     size_t hosts; /* the relays that the ranks push to, up to 1024; 0 is 1 */
 };
@@ -222,7 +222,8 @@ STEPRELAY_API bool steprelay_commit(struct steprelay *relay, struct steprelay_er
 STEPRELAY_API void steprelay_cancel(struct steprelay *relay);
 
 /* Waits until all that was pushed has reached `level`. For STEPRELAY_DELIVERED, `sinks` may name
- * the sinks to wait for; a count of 0 means all. `timeout` is in seconds. */
+ * the sinks to wait for; a count of 0 means all but failing ones with `required: false`. `timeout`
+ * is in seconds. */
 STEPRELAY_API bool steprelay_flush(struct steprelay *relay, enum steprelay_level level,
                                    const char *const *sinks, size_t sink_count, double timeout,
                                    struct steprelay_error *error);
