@@ -405,7 +405,9 @@ bool stream_takes_pushes(const struct stream *stream, struct error *cause)
 
 bool stream_is_healthy(const struct stream *stream)
 {
+    struct rank_counts ranks = ranks_count(stream);
     bool healthy = stream->status.state == JOURNAL_OK || stream->status.state == JOURNAL_OPENING;
+    healthy &= ranks.missing == 0 && !ranks.has_ended;
     for (size_t i = 0; i < stream->outlet_count; i++) {
         const struct outlet *outlet = stream->outlets[i];
         healthy &= !outlet->config->required || outlet->status.state == SINK_OK;

@@ -241,7 +241,7 @@ static enum outcome advance(struct directory_reader *reader, struct held_update 
         if (absent)
             return stop_at(reader, absent, error);
         bool is_reached = reaches(reader, i);
-        if (!is_reached || (link->gap.reason != GAP_NONE &&
+        if (!is_reached || (gap_lies_ahead(&link->gap, link->position.run, reader->at) &&
                             !directory_start_forgives_gap(&reader->start, chain, i))) {
             catalogue_describe_hole(&reader->catalogue, i, error);
             return is_reached ? OUTCOME_FAILED : OUTCOME_DOUBT;

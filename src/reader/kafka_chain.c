@@ -95,8 +95,7 @@ static bool check_sinks_gap(const struct kafka_chain *chain, const struct manife
                             struct error *error)
 {
     const struct gap *gap = &manifest->gap;
-    if (gap->reason == GAP_NONE ||
-        (chain->last.run == manifest->run.number && gap->last_sequence <= chain->last.sequence) ||
+    if (!gap_lies_ahead(gap, manifest->run.number, chain->last) ||
         (gap->reason == GAP_SUPERSEDED && restores_the_checkpoint(chain, manifest)))
         return true;
     char why[128];

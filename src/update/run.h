@@ -57,6 +57,12 @@ struct gap {
     uint64_t last_sequence;
 };
 
+/* Whether a reader at `at` is not already past the gap that an update of `run` names. */
+static inline bool gap_lies_ahead(const struct gap *gap, uint64_t run, struct position at)
+{
+    return gap->reason != GAP_NONE && (at.run != run || gap->last_sequence > at.sequence);
+}
+
 static inline const char *gap_reason_name(enum gap_reason reason)
 {
     static const char *const names[GAP_REASON_COUNT] = {"none",       "skipped",    "left_behind",

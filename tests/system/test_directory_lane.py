@@ -158,10 +158,13 @@ def test_a_skip_is_a_gap_also_once_its_frame_is_folded(daemon):
         push_sparse(relay, [3])
     daemon.cli("sink", "skip", "ctr", "archive")
     daemon.cli("sink", "resume", "ctr", "archive")
-    deliver(daemon, [4, 5])
+    run = deliver(daemon, [4, 5])
+    assert steps(daemon.archive, position=(run, 3)) == sparse(4, 5)
     for _ in range(2):
         with pytest.raises(steprelay.Gap, match="skipped"):
             steps(daemon.archive)
+        with pytest.raises(steprelay.Gap, match="skipped"):
+            steps(daemon.archive, position=(run, 2))
         assert steps(daemon.archive, after_step=4) == sparse(5)
         cli("compact", daemon.archive, "--through", 5)
 

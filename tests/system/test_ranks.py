@@ -198,12 +198,14 @@ def test_a_missing_rank_is_named_and_may_still_come(make_daemon):
         assert missing == [None, 1, None, 1]
         assert metric(samples, "missing_ranks") == metric(samples, "writers") == 2
         assert "ranks 1, 3" in daemon.cli("status", check=False).stdout.replace("\n", " ")
+        assert not daemon.status()["healthy"]
 
         with job(daemon, 4, ranks=[1, 3], run=relays[0].run) as late:
             for relay in late:
                 push(relay, [7])
         relays[0].flush("delivered")
     await_event(daemon, "ranks_no_longer_missing")
+    assert daemon.status()["healthy"]
     assert fields(stream_status(daemon), "missing_ranks", "waiting_step") == ([], None)
     assert easyrec_content(daemon.archive, 4) == {"sparse_update_7": joined(7, 4)}
 

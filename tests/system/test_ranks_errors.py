@@ -56,6 +56,7 @@ def assert_ended(daemon, relays, *words):
         assert error.reason == "ranks"
         assert all(word in str(error) for word in [*words, f"ended run {run}"]), error
     assert words[0] in stream_status(daemon)["run_error"]
+    assert not daemon.status()["healthy"]
     assert words[0] in await_event(daemon, "run_ended")["error"]
 
     with job(daemon, 2, run=run + 1, start_step=100) as new:
