@@ -36,7 +36,7 @@ def test_every_frame_and_part_opens(make_daemon, broker, tmp_path):
     keys, rows = torch.tensor([4, 9, 1]), torch.arange(15).reshape(3, 5)
     dense = {str(dtype): rows.to(dtype) for dtype in DTYPES}
     large = torch.arange(30_000).reshape(3, -1).bfloat16()
-    with steprelay.connect("ctr", socket=daemon.socket, timeout=PATIENCE) as relay:
+    with steprelay.connect("ctr", daemon.socket, timeout=PATIENCE, buffer_bytes=1 << 20) as relay:
         relay.push_sparse(1, [steprelay.Rows(0, keys, rows.bfloat16(), name="user")])
         relay.push_sparse(2, [steprelay.Rows(0, deleted=keys, name="user")])
         relay.push_dense(2, [steprelay.Tensor(i, dense[n], n) for i, n in enumerate(dense)])

@@ -8,7 +8,8 @@ from torch import nn, optim
 from steprelay import Rows
 from steprelay.torch import Tracker
 from support.dlrm import differences
-from support.tracking import connect, replicate, start_native
+from support.tracking import replicate, start_native
+from support.training import connect
 
 ROWS = 100_000  # so many that the sampled rows seldom hide a miss
 

@@ -9,8 +9,9 @@ import torch
 import steprelay
 import steprelay.torch
 from support.broker import new_topic
-from support.daemon import PATIENCE, cli
+from support.daemon import cli
 from support.dlrm import Dlrm, differences, train_step
+from support.training import connect
 
 # The checkpoint that each run restores, and its last step.
 RUNS = [(None, 35), (20, 47), (10, 40)]
@@ -25,7 +26,7 @@ def train(daemon, checkpoints, restored, last_step):
         model.load_state_dict(saved["model"])
         optimizer.load_state_dict(saved["optimizer"])
         resume = saved["relay"]
-    with steprelay.connect("ctr", socket=daemon.socket, timeout=PATIENCE, **resume) as relay:
+    with connect(daemon, **resume) as relay:
         tracker = steprelay.torch.Tracker(model, relay)
         for step in range(resume["start_step"] + 1, last_step + 1):
             train_step(model, optimizer)

@@ -12,7 +12,8 @@ import steprelay
 import steprelay.torch
 from steprelay.torch import Tracker
 from support.dlrm import TABLE_ROWS, Dlrm, backward, differences, train_step
-from support.tracking import connect, replicate, start_native
+from support.tracking import replicate, start_native
+from support.training import connect
 
 
 @pytest.fixture

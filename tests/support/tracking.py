@@ -2,16 +2,11 @@
 
 import steprelay
 import steprelay.torch
-from support.daemon import PATIENCE
 
 
 def start_native(daemon):
     daemon.config["streams"]["ctr"]["sinks"]["archive"]["format"] = "safetensors"
     return daemon.start()
-
-
-def connect(daemon, **options):
-    return steprelay.connect("ctr", socket=daemon.socket, timeout=PATIENCE, **options)
 
 
 def replicate(daemon, relay, replica, **start):
