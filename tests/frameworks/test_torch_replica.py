@@ -8,6 +8,7 @@ import torch
 
 import steprelay
 import steprelay.torch
+from steprelay._stale import StaleKeys
 from support.broker import new_topic
 from support.daemon import cli
 from support.dlrm import Dlrm, differences, train_step
@@ -68,7 +69,7 @@ def test_replicas_end_equal_to_a_trainer_that_restarts(
     }
     daemon = make_daemon(sinks=sinks).start()
     if not repair:
-        monkeypatch.setattr(steprelay.Relay, "stale_keys", lambda *_, **__: {})
+        monkeypatch.setattr(steprelay.Relay, "stale_keys", lambda *_, **__: StaleKeys())
     live, trained = Dlrm(), threading.Event()
     with ThreadPoolExecutor() as pool:
         serving = pool.submit(serve, f"kafka://{broker.address}/{topic}", live, trained)
