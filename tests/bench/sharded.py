@@ -3,9 +3,7 @@
 import contextlib
 import ctypes
 import functools
-import re
 import time
-from pathlib import Path
 
 import numpy as np
 
@@ -224,10 +222,6 @@ def rates_across_hosts(bench, workload, hosts=4, count=8):
         bench.report.add(measure, case, f"{median(seconds[name]) / (sent / GIB):.2f} s a GiB")
 
 
-def own_memory_mib():
-    return int(re.search(r"RssAnon:\s+(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
-
-
 def reader_of_many_hosts(bench):
     """The pieces are small, so what is left is the cost of the hosts' number."""
     workload = Workload("a table for each host", (MANY_HOSTS, 228, 16))
@@ -238,7 +232,6 @@ def reader_of_many_hosts(bench):
         job(daemons, MANY_HOSTS, buffer_bytes=MIB) as relays,
     ):
         deliver(relays, pieces, [1])
-        memory = own_memory_mib()
         with steprelay.follow(source, timeout=PATIENCE) as reader:
 
             def receive(step):
@@ -255,12 +248,10 @@ def reader_of_many_hosts(bench):
 
             first, _ = receive(1)
             later = np.median([receive(step) for step in range(2, 2 + bench.rounds(20))], axis=0)
-            memory = own_memory_mib() - memory
     for measure, figure in (
         ("a new reader's first step", show_time(first)),
         ("push to a reader, a sparse step", show_time(later[0])),
         ("push to a reader, the dense update after it", show_time(later[1])),
-        ("reader's memory for the hosts' partitions", f"{memory:.0f} MiB"),
     ):
         bench.report.add(measure, case, f"**{figure}**")
 
