@@ -7,6 +7,7 @@
 #include "base/alloc.h"
 #include "base/json.h"
 #include "base/text.h"
+#include "format/json_text.h"
 
 static void put_link(struct bytes *out, const struct link *link)
 {
@@ -61,53 +62,29 @@ char *record_encode(const struct links *ranges, const struct links *folds)
     return alloc_checked(out.failed ? NULL : out.data);
 }
 
-/* A wrong field clears `*sound`, so that a decoder checks once at the end. */
-static uint64_t read_count(json_object *object, const char *key, bool *sound)
-{
-    json_object *value = json_object_object_get(object, key);
-    int64_t count = json_object_is_type(value, json_type_int) ? json_object_get_int64(value) : -1;
-    *sound &= count >= 0;
-    return (uint64_t)count;
-}
-
-static const char *read_text(json_object *object, const char *key)
-{
-    json_object *value = json_object_object_get(object, key);
-    return json_object_is_type(value, json_type_string) ? json_object_get_string(value) : "";
-}
-
-static struct gap read_gap(json_object *object, bool *sound)
-{
-    struct gap gap = {GAP_LOST, read_count(object, "first_sequence", sound),
-                      read_count(object, "last_sequence", sound)};
-    for (unsigned known = GAP_NONE + 1; known < GAP_REASON_COUNT; known++)
-        if (strcmp(read_text(object, "reason"), gap_reason_name(known)) == 0)
-            gap.reason = known;
-    return gap;
-}
-
 static bool read_link(json_object *item, bool is_fold, struct link *link)
 {
-    bool sound = true;
+    struct json_fields fields = {0};
     json_object *previous = json_object_object_get(item, "previous");
     json_object *gap = json_object_object_get(item, "gap");
     *link = (struct link){.type = LINK_FRAME, .is_fold = is_fold};
-    link->position.run = read_count(item, "run", &sound);
-    link->position.sequence = read_count(item, "last_sequence", &sound);
-    link->first_sequence = read_count(item, "first_sequence", &sound);
-    link->previous.run = read_count(previous, "run", &sound);
-    link->previous.sequence = read_count(previous, "sequence", &sound);
-    link->first_step = (int64_t)read_count(item, "first_step", &sound);
-    link->last_step = (int64_t)read_count(item, "last_step", &sound);
-    link->updates = read_count(item, "updates", &sound);
+    link->position.run = json_get_count(&fields, item, "run");
+    link->position.sequence = json_get_count(&fields, item, "last_sequence");
+    link->first_sequence = json_get_count(&fields, item, "first_sequence");
+    link->previous.run = json_get_count(&fields, previous, "run");
+    link->previous.sequence = json_get_count(&fields, previous, "sequence");
+    link->first_step = (int64_t)json_get_count(&fields, item, "first_step");
+    link->last_step = (int64_t)json_get_count(&fields, item, "last_step");
+    link->updates = json_get_count(&fields, item, "updates");
     if (gap)
-        link->gap = read_gap(gap, &sound);
+        gap_read_json(&fields, gap, &link->gap);
     if (is_fold) {
-        sound &= frame_name_parse(read_text(item, "name"), &link->name);
-        link->frame_bytes = read_count(item, "bytes", &sound);
-        link->frame_checksum = strtoull(read_text(item, "xxh3"), NULL, 16);
+        if (!frame_name_parse(json_get_text(&fields, item, "name"), &link->name))
+            json_reject(&fields, "name");
+        link->frame_bytes = json_get_count(&fields, item, "bytes");
+        link->frame_checksum = strtoull(json_get_text(&fields, item, "xxh3"), NULL, 16);
     }
-    return sound && link->position.run < RUN_MAX && link->first_sequence > 0 &&
+    return !fields.bad_key && link->position.run < RUN_MAX && link->first_sequence > 0 &&
            link->first_sequence <= link->position.sequence;
 }
 
@@ -127,15 +104,15 @@ static bool read_links(json_object *array, bool are_folds, struct links *links)
 static bool read_record(json_object *root, struct links *ranges, struct links *folds,
                         struct error *error)
 {
-    bool sound = true;
-    uint64_t version = read_count(root, "version", &sound);
+    struct json_fields fields = {0};
+    uint64_t version = json_get_count(&fields, root, "version");
     json_object *fold_list = json_object_object_get(root, "folds");
-    if (sound && version > RECORD_VERSION)
+    if (version > RECORD_VERSION)
         return failure(error, ERROR_FORMAT,
                        "the record has version %" PRIu64
                        ", and this release reads up to %d; upgrade steprelay",
                        version, RECORD_VERSION);
-    return (sound && read_links(json_object_object_get(root, "ranges"), false, ranges) &&
+    return (!fields.bad_key && read_links(json_object_object_get(root, "ranges"), false, ranges) &&
             (!fold_list || read_links(fold_list, true, folds))) ||
            failure(error, ERROR_DAMAGED, "the record is malformed");
 }

@@ -188,7 +188,7 @@ static void read_history(struct json_fields *fields, json_object *root, struct m
         manifest->placement = read_placement(fields, root);
 }
 
-static void read_gap(struct json_fields *fields, json_object *object, struct gap *gap)
+void gap_read_json(struct json_fields *fields, json_object *object, struct gap *gap)
 {
     const char *reason = json_get_text(fields, object, "reason");
     gap->reason = GAP_LOST; /* a reason from a later release is a gap all the same */
@@ -203,7 +203,7 @@ static void read_frame(struct json_fields *fields, json_object *root, struct man
 {
     manifest->sequence = json_get_count(fields, root, "sequence");
     if (json_has(root, "gap"))
-        read_gap(fields, json_get(fields, root, "gap", json_type_object), &manifest->gap);
+        gap_read_json(fields, json_get(fields, root, "gap", json_type_object), &manifest->gap);
     if (!kind_find(json_get_text(fields, root, "kind"), &manifest->name.kind))
         json_reject(fields, "kind");
     manifest->name.step = (int64_t)json_get_count(fields, root, "step");

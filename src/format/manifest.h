@@ -73,7 +73,9 @@ uint64_t manifest_entry_bound(const struct entry *entry);
 bool manifest_decode(const char *text, size_t size, struct manifest *manifest,
                      struct update *content, struct error *error);
 
+struct json_fields;
 struct json_object;
 void part_add_to_json(struct json_object *object, const struct part_range *part);
 void fold_add_to_json(struct json_object *object, const struct fold_range *fold);
 void gap_add_to_json(struct json_object *object, const char *key, const struct gap *gap);
+void gap_read_json(struct json_fields *fields, struct json_object *object, struct gap *gap);
