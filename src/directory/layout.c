@@ -276,18 +276,31 @@ bool layout_read_frame_manifest(const char *directory, const struct frame_name *
     return layout_read_frame_content(directory, name, manifest, NULL, found, error);
 }
 
+struct run_search {
+    uint64_t limit;
+    uint64_t newest;
+};
+
 static bool visit_run(const char *file, void *context, struct error *error)
 {
-    uint64_t *newest = context;
+    struct run_search *search = context;
     uint64_t run;
     (void)error;
-    if (run_file_parse(file, MANIFEST_SUFFIX, &run))
-        *newest = max_u64(*newest, run);
+    if (run_file_parse(file, MANIFEST_SUFFIX, &run) && run < search->limit)
+        search->newest = max_u64(search->newest, run);
     return true;
+}
+
+bool layout_run_before(const struct layout *layout, uint64_t limit, uint64_t *run,
+                       struct error *error)
+{
+    struct run_search search = {.limit = limit};
+    bool listed = directory_list(layout->runs, visit_run, &search, error);
+    *run = search.newest;
+    return listed;
 }
 
 bool layout_newest_run(const struct layout *layout, uint64_t *run, struct error *error)
 {
-    *run = 0;
-    return directory_list(layout->runs, visit_run, run, error);
+    return layout_run_before(layout, UINT64_MAX, run, error);
 }

@@ -87,5 +87,8 @@ bool layout_read_frame_manifest(const char *directory, const struct frame_name *
 bool layout_read_frame_content(const char *directory, const struct frame_name *name,
                                struct manifest *manifest, struct update *content, bool *found,
                                struct error *error);
+/* The newest below `limit`, or 0. */
+bool layout_run_before(const struct layout *layout, uint64_t limit, uint64_t *run,
+                       struct error *error);
 /* 0 if no run has begun. */
 bool layout_newest_run(const struct layout *layout, uint64_t *run, struct error *error);

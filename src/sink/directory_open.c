@@ -153,24 +153,28 @@ static bool find_last_manifest(const struct layout *layout, const struct frame_n
     return ok;
 }
 
-/* A run's file that a crash cut short is passed over: that run has written nothing. */
+/* A run's file that a crash cut short is passed over, for the one before: that run has written
+ * nothing. */
 static bool read_newest_run(const struct layout *layout, struct sink_tail *tail,
                             struct error *error)
 {
-    uint64_t run;
-    char file[FRAME_NAME_BYTES];
-    struct manifest manifest;
-    bool found;
-    if (!layout_newest_run(layout, &run, error))
-        return false;
-    run_file_name(run, MANIFEST_SUFFIX, file);
-    if (!layout_read_manifest(layout->runs, file, &manifest, &found, error))
-        return false;
-    if (found) {
-        raise_tail(tail, manifest.previous, 0);
-        note_writer(tail, &manifest);
+    for (uint64_t run = UINT64_MAX;;) {
+        char file[FRAME_NAME_BYTES];
+        struct manifest manifest;
+        bool found;
+        if (!layout_run_before(layout, run, &run, error))
+            return false;
+        if (run == 0)
+            return true;
+        run_file_name(run, MANIFEST_SUFFIX, file);
+        if (!layout_read_manifest(layout->runs, file, &manifest, &found, error))
+            return false;
+        if (found) {
+            raise_tail(tail, manifest.previous, 0);
+            note_writer(tail, &manifest);
+            return true;
+        }
     }
-    return true;
 }
 
 bool directory_find_tail(const struct layout *layout, const struct format *format,

@@ -214,3 +214,14 @@ def test_a_poll_reads_no_old_manifest(daemon):
         assert replica.catch_up(daemon.archive) == trainer.state
         with pytest.raises(steprelay.Error, match="upgrade"):
             steps(daemon.archive)
+
+
+def test_a_run_file_that_a_kill_left_empty_hides_no_earlier_run(daemon):
+    deliver(daemon, [1, 2, 3], start_step=0)
+    restored = deliver(daemon, [], start_step=1)
+    daemon.stop()
+    (daemon.archive / f".steprelay/runs/{restored + 1}.json").touch()
+    daemon.start()
+    deliver(daemon, [2], start_step=1, run=restored + 1)
+    assert steps(daemon.archive) == sparse(1, 2)
+    assert daemon.events("sink_rewound") == []
